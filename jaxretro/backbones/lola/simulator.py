@@ -1,0 +1,134 @@
+"""Lola behind the `Simulator` interface: masks, windowed rollout and training windows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange, repeat
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Key
+
+from jaxretro.backbones.lola.autoencoder import Autoencoder
+from jaxretro.backbones.lola.config import LolaConfig
+from jaxretro.backbones.lola.label import read_label
+from jaxretro.backbones.lola.transformer import Tables, Transformer
+from jaxretro.binding import Binding
+from jaxretro.errors import InputError, by
+from jaxretro.layers.chunks import map_frames
+from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.trajectory import Trajectory
+
+
+class Lola(Simulator):
+    family = "lola"
+
+    def __init__(self, config: LolaConfig, binding: Binding, rngs: nnx.Rngs) -> None:
+        super().__init__(
+            binding,
+            history_length=config.context,
+            frames_per_call=config.window - config.context,
+            window_length=config.window,
+        )
+        channels = len(binding.channels)
+        self.config = config
+        self.autoencoder = config.autoencoder and Autoencoder(config.autoencoder, channels, config.space_axes, rngs)
+        latent_channels = config.autoencoder.latent_channels if config.autoencoder else channels
+        self.transformer = Transformer(config.transformer, latent_channels, config.label_features, rngs)
+
+    @property
+    def deterministic_objective(self) -> str:
+        return "vmse" if self.autoencoder is None else "mse"
+
+    def noise_widths(self, features: int) -> tuple[int, int]:
+        return self.config.transformer.embedding, self.config.transformer.embedding
+
+    def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, " feature"] | None:
+        reduction = self.config.autoencoder.reduction if self.config.autoencoder else 1
+        cell = [reduction * size for size in self.config.transformer.patch[1:]]
+        if len(trajectory.grid) != len(cell) or np.mod(trajectory.grid, cell).any():
+            raise InputError(
+                f"{trajectory.source} has a {by(trajectory.grid)} grid, "
+                f"but this simulator needs {len(cell)} axes that are multiples of {by(cell)}"
+            )
+        return None if self.config.label is None else read_label(self.config.label, trajectory)
+
+    def encode(self, history: Observation) -> tuple[Tables, Float[Array, "context *space latent"]]:
+        state = self._to_latent(history.fields)
+        label = None if history.conditions is None else history.conditions[None]
+        return self.transformer.tables((self.config.window, *state.shape[1:-1]), label), state
+
+    def advance(
+        self,
+        context: Tables,
+        state: Float[Array, "member context *space latent"],
+        noise: Float[Array, "member noise"] | None,
+    ) -> tuple[Float[Array, "member context *space latent"], Float[Array, "member new *space latent"]]:
+        known = self.config.context
+        window = jnp.pad(state, [(0, 0), (0, self.frames_per_call)] + [(0, 0)] * (state.ndim - 2))
+        given = jnp.arange(self.config.window) < known
+        window = self.transformer(window, given[None], context, self.embed_noise(noise))
+        return window[:, -known:], window[:, known:]
+
+    def decode(self, context: Tables, frames: Float[Array, "frame ... latent"]) -> Float[Array, "frame ... channel"]:
+        return self.binding.denormalise(frames if self.autoencoder is None else self.autoencoder.decode(frames))
+
+    def predict(
+        self,
+        window: Observation,
+        noise: Float[Array, "batch member noise"] | None,
+        keys: Key[Array, " batch"],
+        training: bool,
+    ) -> Prediction:
+        latents = self._to_latent(rearrange(window.fields, "batch time ... -> (batch time) ..."))
+        latents = rearrange(latents, "(batch time) ... -> batch time ...", batch=len(keys))
+        mask_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        given = jax.vmap(self.draw_mask)(mask_keys)
+        return self.fill_in(latents, given, window.conditions, noise, dropout_keys if training else None)
+
+    def fill_in(
+        self,
+        latents: Float[Array, "batch time *space latent"],
+        given: Bool[Array, "batch time"],
+        label: Float[Array, "batch feature"] | None,
+        noise: Float[Array, "batch member noise"] | None,
+        dropout_keys: Key[Array, " batch"] | None = None,
+    ) -> Prediction:
+        """Predicts latent windows from their given frames. Members differ in noise and dropout only."""
+        members = 1 if noise is None else noise.shape[1]
+
+        def per_member(array: Array) -> Array:
+            return repeat(array, "batch ... -> (member batch) ...", member=members)
+
+        tables = self.transformer.tables(latents.shape[1:-1], label)
+        if label is not None:
+            tables = tables._replace(modulation=jnp.tile(tables.modulation, (1, 1, members, 1)))
+        forecast = self.transformer(
+            per_member(latents),
+            per_member(given),
+            tables,
+            self.embed_noise(None if noise is None else rearrange(noise, "batch member n -> (member batch) n")),
+            None if dropout_keys is None else self._keys_per_block(dropout_keys, members),
+        )
+        # As upstream: the CRPS leaves the given frames out, while the deterministic loss counts them.
+        weights = ~given if self.is_probabilistic else jnp.ones_like(given)
+        weights = jnp.expand_dims(weights, range(2, latents.ndim)).astype(jnp.float32)
+        return Prediction(forecast.reshape(members, *latents.shape), latents, weights)
+
+    def draw_mask(self, key: Key[Array, ""]) -> Bool[Array, " time"]:
+        """Which frames of a training window are given."""
+        mask, window = self.config.mask, self.config.window
+        count_key, side_key = jax.random.split(key)
+        # A table of the Poisson distribution compiles much faster than `jax.random.poisson`'s rejection loops.
+        counts = jnp.arange(256)
+        extra = jax.random.choice(count_key, counts, p=jax.scipy.stats.poisson.pmf(counts, mask.rate))
+        first = jnp.arange(window) < mask.least + extra % (window - mask.least)
+        return jnp.where(jax.random.bernoulli(side_key, mask.forward), first, first[::-1])
+
+    def _to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
+        fields = self.binding.normalise(fields)
+        return fields if self.autoencoder is None else map_frames(self.autoencoder.encode, fields)
+
+    def _keys_per_block(self, keys: Key[Array, " batch"], members: int) -> Key[Array, "block members_by_batch"]:
+        blocks = self.config.transformer.blocks
+        fold_in = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (None, 0))
+        member_keys = fold_in(keys, jnp.arange(members)).ravel()
+        return fold_in(member_keys, jnp.arange(blocks))

@@ -1,0 +1,143 @@
+"""Lola's transformer: it fills in the missing frames of a window."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Key
+
+from jaxretro.backbones.lola.config import TransformerConfig
+from jaxretro.layers.attention import attend
+from jaxretro.layers.dropout import dropout
+from jaxretro.layers.linear import Linear, Mlp
+from jaxretro.layers.norms import rms_normalise, standardise
+from jaxretro.layers.patches import fold, unfold
+from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding
+from jaxretro.layers.precision import Precision
+from jaxretro.layers.stack import scan_blocks, stack
+from jaxretro.noise import HEAD_SCALE, Modulation
+
+PARTS = 4  # of a block's modulation: scale, shift, gate and skip gate
+
+
+class Tables(NamedTuple):
+    """What depends on the grid and the label but not on the frames, and so is computed once for a rollout."""
+
+    positions: Float[Array, "token width"]
+    rotation: Float[Array, "block 2 token head pair"] | None
+    modulation: Float[Array, "block part #batch width"]
+
+
+class Block(nnx.Module):
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.precision: Precision = "float32"
+        self.qkv = Linear(config.width, 3 * config.width, rngs, bias=False)
+        self.output = Linear(config.width, config.width, rngs)
+        self.expand = Linear(config.width, config.ffn_factor * config.width, rngs)
+        self.contract = Linear(config.ffn_factor * config.width, config.width, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch token width"],
+        skip: Float[Array, "batch token width"],
+        modulation: Float[Array, "part #batch width"],
+        rotation: Float[Array, "2 token head pair"] | None,
+        dropout_keys: Key[Array, " batch"] | None,
+    ) -> Float[Array, "batch token width"]:
+        scale, shift, gate, skip_gate = modulation[:, :, None]
+        y = (1 + scale) * standardise(x) + shift
+        y = y + self._attend(y, rotation)
+        y = self.contract(dropout(jax.nn.silu(self.expand(y)), self.config.dropout, dropout_keys))
+        x = (x + gate * y) * lax.rsqrt(1 + gate**2)
+        return (x + skip_gate * skip) * lax.rsqrt(1 + skip_gate**2)
+
+    def _attend(
+        self, x: Float[Array, "batch token width"], rotation: Float[Array, "2 token head pair"] | None
+    ) -> Float[Array, "batch token width"]:
+        heads = self.qkv(x).reshape(*x.shape[:2], 3 * self.config.heads, -1)
+        query, key, value = jnp.split(heads, 3, axis=2)
+        if self.config.qk_norm:
+            query, key = rms_normalise(query), rms_normalise(key)
+        if rotation is not None:
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
+        return self.output(attend(query, key, value, self.precision).reshape(x.shape))
+
+
+class LabelModulation(nnx.Module):
+    def __init__(self, config: TransformerConfig, features: int, rngs: nnx.Rngs) -> None:
+        def head(rngs: nnx.Rngs) -> Mlp:
+            return Mlp(config.embedding, config.embedding, PARTS * config.width, rngs, output_scale=HEAD_SCALE)
+
+        self.embedding = Mlp(features, config.embedding, config.embedding, rngs)
+        self.heads = stack(head, config.blocks, rngs)
+
+    def __call__(self, label: Float[Array, "batch feature"]) -> Float[Array, "block part batch width"]:
+        embedding = self.embedding(label)
+        outputs = jax.vmap(lambda head: head(embedding))(self.heads)
+        return rearrange(outputs, "block batch (part width) -> block part batch width", part=PARTS)
+
+
+class ConstantModulation(nnx.Module):
+    """Stands in for `LabelModulation` in a model without labels."""
+
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
+        self.values = nnx.Param(HEAD_SCALE * rngs.params.normal((config.blocks, PARTS, config.width)))
+
+    def __call__(self, label: None) -> Float[Array, "block part 1 width"]:
+        return self.values[...][:, :, None]
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: TransformerConfig, channels: int, label_features: int, rngs: nnx.Rngs) -> None:
+        axes, features, pairs = len(config.patch), channels * math.prod(config.patch), config.width // 2
+        self.config = config
+        self.embed = Linear(2 * features, config.width, rngs, sensitive=True)
+        self.frequencies = nnx.Variable(1000.0 ** -jnp.linspace(0, 1, pairs))
+        self.embed_positions = Linear(axes * config.width, config.width, rngs, sensitive=True)
+        directions = rngs.params.normal((config.blocks, axes, pairs))
+        rates = 100.0 ** -rngs.params.uniform((config.blocks, 1, pairs))
+        rates /= jnp.linalg.norm(directions, axis=1, keepdims=True)
+        self.rotary = nnx.Param(rates * directions) if config.rope else None
+        self.label: nnx.Module = (
+            LabelModulation(config, label_features, rngs) if label_features else ConstantModulation(config, rngs)
+        )
+        self.noise = Modulation(config.width, PARTS, hidden=config.embedding, blocks=config.blocks)
+        self.blocks = stack(lambda rngs: Block(config, rngs), config.blocks, rngs)
+        self.project = Linear(config.width, features, rngs, sensitive=True)
+
+    def tables(self, window_shape: tuple[int, ...], label: Float[Array, "batch feature"] | None) -> Tables:
+        """`window_shape` is `(time, *space)`."""
+        coordinates = grid_coordinates(tuple(n // p for n, p in zip(window_shape, self.config.patch, strict=True)))
+        positions = self.embed_positions(sine_encoding(coordinates, self.frequencies[...]).reshape(len(coordinates), -1))
+        rotation = None
+        if self.rotary is not None:
+            angles = jnp.einsum("ta,bap->btp", coordinates, self.rotary[...], precision=lax.Precision.HIGHEST)
+            angles = rearrange(angles, "block token (head pair) -> block token head pair", head=self.config.heads)
+            rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+        return Tables(positions, rotation, self.label(label))  # type: ignore[operator]
+
+    def __call__(
+        self,
+        window: Float[Array, "batch time *space channel"],
+        given: Bool[Array, "#batch time"],
+        tables: Tables,
+        noise_embedding: Float[Array, "batch embedding"] | None = None,
+        dropout_keys: Key[Array, "block batch"] | None = None,
+    ) -> Float[Array, "batch time *space channel"]:
+        """Predicts every frame of the window from those that are `given`."""
+        mask = jnp.broadcast_to(jnp.expand_dims(given, range(2, window.ndim)), window.shape)
+        patches = fold(jnp.concatenate([jnp.where(mask, window, 0), mask], axis=-1), self.config.patch)
+        skip = self.embed(patches.reshape(len(window), -1, patches.shape[-1]))
+
+        def apply(x: Array, inputs: tuple[Block, Array, Array | None, Array | None]) -> Array:
+            block, modulation, rotation, keys = inputs
+            return block(x, skip, modulation, rotation, keys)
+
+        modulation = tables.modulation + self.noise(noise_embedding)
+        x = scan_blocks(apply, skip + tables.positions[None], (self.blocks, modulation, tables.rotation, dropout_keys))
+        return unfold(self.project(x).reshape(*patches.shape[:-1], -1), self.config.patch)

@@ -1,0 +1,143 @@
+"""Checkpoints: a folder with `model.json`, which describes the simulator, and its arrays in Orbax's format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
+
+from jaxretro.backbones import FAMILIES
+from jaxretro.binding import Binding
+from jaxretro.errors import InputError, listing
+from jaxretro.files import require_free, staged
+from jaxretro.layers.precision import Precision
+from jaxretro.noise import NoiseConfig, blank_branch
+from jaxretro.settings import parse, settings, unparse
+from jaxretro.simulator import Simulator
+from jaxretro.weights import Arrays, named_arrays, shapes_of, with_arrays
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+#: A run folder keeps its checkpoints here, each named by its step.
+CHECKPOINTS = "checkpoints"
+
+
+@settings
+class Description:
+    """All of a simulator but its arrays. A user's own model has no family and no config."""
+
+    format_version: int
+    family: str | None
+    config: dict[str, Any] | None
+    binding: Binding
+    noise: NoiseConfig | None
+    precision: Precision
+
+
+def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Writes a checkpoint, whole or not at all. `overwrite` replaces an earlier checkpoint, and nothing else."""
+    require_writable(Path(path), overwrite)
+    with staged(Path(path)) as draft:
+        write_simulator(sim, draft)
+
+
+def load(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simulator:
+    """Opens a checkpoint, or a run folder's latest. A model of your own needs an instance, `like`, for its structure."""
+    folder = find_checkpoint(Path(path))
+    description = _read_description(folder / DESCRIPTION)
+    sim = _blank(description, folder) if like is None else shapes_of(like)
+    sim.binding = description.binding
+    if not sim.is_probabilistic:
+        sim = blank_branch(sim, description.noise)
+    arrays = read_arrays(folder / "weights", named_arrays(sim))
+    return with_arrays(sim, arrays).with_precision(description.precision)
+
+
+def require_writable(path: Path, overwrite: bool) -> None:
+    ours = path.is_dir() and {entry.name for entry in path.iterdir()} == {DESCRIPTION, "weights"}
+    if ours and not overwrite:
+        raise InputError(f"{path} already holds a checkpoint; choose another path, or ask to overwrite it")
+    if not ours:
+        require_free(path)
+
+
+def find_checkpoint(path: Path) -> Path:
+    if (path / DESCRIPTION).is_file():
+        return path
+    if steps := saved_steps(path):
+        return path / CHECKPOINTS / str(steps[-1])
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    raise InputError(
+        f"{path} is neither a jaxretro checkpoint nor a run that has saved one; "
+        "PyTorch weights go through `jaxretro convert` first"
+    )
+
+
+def saved_steps(run: Path) -> list[int]:
+    folders = (description.parent for description in run.glob(f"{CHECKPOINTS}/*/{DESCRIPTION}"))
+    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+
+
+def describe(sim: Simulator) -> Description:
+    return Description(
+        format_version=FORMAT_VERSION,
+        family=sim.family,
+        config=None if sim.family is None else unparse(sim.config),  # type: ignore[attr-defined]
+        binding=sim.binding,
+        noise=None if sim.noise_embedding is None else sim.noise_embedding.config,
+        precision=sim.precision,
+    )
+
+
+def write_simulator(sim: Simulator, folder: Path) -> None:
+    folder.mkdir()
+    write_arrays(folder / "weights", named_arrays(sim))
+    (folder / DESCRIPTION).write_text(json.dumps(unparse(describe(sim)), indent=2) + "\n", encoding="utf-8")
+
+
+def write_arrays(folder: Path, arrays: Arrays) -> None:
+    with _checkpointer() as checkpointer:
+        checkpointer.save(folder.absolute(), arrays)
+
+
+def read_arrays(folder: Path, like: Arrays) -> Arrays:
+    """Reads arrays of exactly the names and shapes of `like`, whatever devices wrote them."""
+    try:
+        with _checkpointer() as checkpointer:
+            on_host = dict.fromkeys(like, ocp.RestoreArgs(restore_type=np.ndarray))
+            arrays = checkpointer.restore(folder.absolute(), ocp.args.PyTreeRestore(like, restore_args=on_host))
+    except Exception as error:  # Orbax and TensorStore report damage with many types
+        raise InputError(f"{folder} is damaged or belongs to another model: {str(error)[:300]!r}") from error
+    if wrong := [name for name in like if arrays[name].shape != like[name].shape]:
+        raise InputError(f"{folder} belongs to another model: the shapes of {listing(wrong)} differ")
+    return {name: jnp.asarray(arrays.pop(name)) for name in like}
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    # Weights hardly compress, and trying takes most of the time.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+def _read_description(path: Path) -> Description:
+    try:
+        values = json.loads(path.read_bytes())
+        version = values["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or is not from jaxretro") from None
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxretro")
+    return parse(Description, values, path)
+
+
+def _blank(description: Description, folder: Path) -> Simulator:
+    if description.family not in FAMILIES:
+        raise InputError(f"{folder} holds a model that is not built in; open it with load(path, like=model)")
+    cls, config_type = FAMILIES[description.family]
+    config = parse(config_type, description.config, folder / DESCRIPTION)
+    return jax.eval_shape(lambda: cls(config, description.binding, nnx.Rngs(0)))

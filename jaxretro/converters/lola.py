@@ -1,0 +1,88 @@
+"""Lola's run folders to a simulator."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxretro.backbones.lola import Lola, LolaConfig
+from jaxretro.binding import Binding
+from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, EmulatorRun
+from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
+from jaxretro.converters.table import check_keys, from_torch
+from jaxretro.converters.torch_file import read_state_dict
+from jaxretro.errors import InputError, listing
+from jaxretro.noise import NoiseConfig, blank_branch
+from jaxretro.settings import parse, read_yaml
+from jaxretro.weights import named_arrays, with_arrays
+
+
+def convert_lola(source: Path, autoencoder: Path | None, context: int) -> Lola:
+    values, config_path, weights_path = _open_run(source)
+    if "denoiser" in values:
+        raise InputError(f"{source} is a diffusion run; only deterministic and CRPS runs convert")
+    if "ae" in values and "surrogate" not in values:
+        raise InputError(f"{source} is an autoencoder run; give an emulator run, with this one as its autoencoder")
+    run = parse(EmulatorRun, values, config_path)
+    autoencoder = autoencoder or _find_autoencoder(config_path.parent, run)
+    if autoencoder is None:
+        network, autoencoder_weights = None, None
+    else:
+        network, autoencoder_weights = _open_autoencoder(autoencoder, run)
+
+    config = parse(LolaConfig, run.translate(network, context), config_path)
+    binding = parse(Binding, {"channels": run.dataset.channels(), "time_stride": run.trajectory.stride}, config_path)
+    features = run.surrogate.noise_emb_features
+    noise = NoiseConfig(features=features, blocks=run.surrogate.noise_layers) if features else None
+    sim = blank_branch(jax.eval_shape(lambda: Lola(config, binding, nnx.Rngs(0))), noise)
+
+    tables = {weights_path: list(emulator_rows(config, noise))}
+    if config.autoencoder and autoencoder_weights:
+        tables[autoencoder_weights] = list(autoencoder_rows(config.autoencoder))
+    states = {path: read_state_dict(path, nested_under="model_state_dict") for path in tables}
+    for path, table in tables.items():
+        check_keys(table, states[path], named_arrays(sim), path)
+    for path, table in tables.items():
+        sim = with_arrays(sim, from_torch(table, states.pop(path), path))
+    return sim
+
+
+def _open_run(path: Path) -> tuple[dict[str, Any], Path, Path]:
+    """The config's contents and path, and the weight file, of a run folder or of a weight file inside one."""
+    folder, weights = (path, path / "state.pth") if path.is_dir() else (path.parent, path)
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not (folder / "config.yaml").is_file():
+        raise InputError(f"{folder} has no config.yaml; a Lola run folder holds config.yaml and state.pth")
+    return read_yaml(folder / "config.yaml"), folder / "config.yaml", weights
+
+
+def _find_autoencoder(folder: Path, run: EmulatorRun) -> Path | None:
+    link = folder / "autoencoder"
+    if link.is_dir():
+        return link
+    if run.ae_run and Path(run.ae_run).is_dir():
+        return Path(run.ae_run)
+    if run.ae_run or link.is_symlink() or run.surrogate.channels != len(run.dataset.fields):
+        name = f" {PurePosixPath(run.ae_run).name}" if run.ae_run else ""
+        raise InputError(
+            f"{folder} needs its autoencoder{name}, which is a separate download; "
+            "give its folder with --autoencoder (in Python, autoencoder=)"
+        )
+    return None
+
+
+def _open_autoencoder(path: Path, emulator: EmulatorRun) -> tuple[Autoencoder, Path]:
+    values, config_path, weights_path = _open_run(path)
+    run = parse(AutoencoderRun, values, config_path)
+    pairs: dict[str, tuple[object, object]] = {
+        "latent channels": (run.ae.lat_channels, emulator.surrogate.channels),
+        "space axes": (run.ae.spatial, emulator.surrogate.spatial - 1),
+    }
+    if run.dataset is not None:
+        pairs["fields"] = (listing(run.dataset.fields, 99), listing(emulator.dataset.fields, 99))
+    for what, (has, needed) in pairs.items():
+        if has != needed:
+            raise InputError(f"{path} is not this run's autoencoder: its {what} are {has}, and the run's {needed}")
+    return run.ae, weights_path

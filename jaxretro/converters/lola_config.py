@@ -1,0 +1,166 @@
+"""What we read from upstream's `config.yaml`, and its translation into our settings.
+
+Absent keys take upstream's defaults. In the sections that define a network, an unknown key or an option that we do not
+implement is refused, since it could change what the weights compute.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from jaxretro.backbones.lola.config import Saturation
+from jaxretro.binding import Transform
+from jaxretro.noise import Blocks
+
+Depth = Annotated[NonNegativeInt, Field(le=1024)]
+
+_LOGGED_SCALARS = ("rayleigh", "prandtl", "rho0")
+# For runs older than `dataset.param_names`.
+_SCALARS_BY_DATASET = {
+    "rayleigh_benard": ["rayleigh", "prandtl"],
+    "shear_flow": ["reynolds", "schmidt"],
+    "euler_all": ["gamma"],
+    "euler_open": ["gamma"],
+    "euler_periodic": ["gamma"],
+}
+
+
+class Statistics(BaseModel):
+    mean: list[float]
+    std: list[float]
+
+
+class Dataset(BaseModel):
+    name: str = ""
+    fields: list[str]
+    stats: Statistics
+    transform: dict[NonNegativeInt, Transform] = {}
+    augment: list[str] = []
+    param_names: list[str] | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        channels = len(self.fields)
+        if not channels == len(self.stats.mean) == len(self.stats.std) > max(self.transform, default=0):
+            raise ValueError(f"dataset.stats and dataset.transform do not fit the {channels} dataset.fields")
+
+    def channels(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "transform": self.transform.get(index, "identity"), "mean": mean, "std": std}
+            for index, (name, mean, std) in enumerate(zip(self.fields, self.stats.mean, self.stats.std, strict=True))
+        ]
+
+    def label(self, features: int, axes: int) -> dict[str, Any] | None:
+        if features == 0:
+            return None
+        count = features - 2 * axes
+        names = self.param_names[: -2 * axes] if self.param_names else _SCALARS_BY_DATASET.get(self.name, [])
+        return {
+            "scalars": names if len(names) == count else count,
+            "logged": _LOGGED_SCALARS if "log_scalars" in self.augment else (),
+        }
+
+
+class Network(BaseModel, extra="forbid"):
+    name: Any = None
+    checkpointing: Any = None
+    dropout: float | None = None
+
+
+class Autoencoder(Network):
+    arch: Literal["dcae", None] = None
+    pix_channels: PositiveInt | None = None
+    lat_channels: PositiveInt
+    spatial: PositiveInt = 2
+    hid_channels: Annotated[list[PositiveInt], Field(max_length=16)] = [64, 128, 256]
+    hid_blocks: list[Depth] = [3, 3, 3]
+    attention_heads: dict[int, PositiveInt | None] = {}
+    ffn_factor: PositiveInt = 1
+    saturation: Saturation = "softclip2"
+    periodic: bool = False
+    kernel_size: Literal[3] = 3
+    stride: Literal[2] = 2
+    patch_size: Literal[1] = 1
+    pixel_shuffle: Literal[True] = True
+    norm: Literal["layer"] = "layer"
+    # These act in the autoencoder's own training only.
+    latent_noise: Any = None
+    identity_init: Any = None
+    loss: Any = None
+
+    def translate(self) -> dict[str, Any]:
+        return {
+            "latent_channels": self.lat_channels,
+            "widths": self.hid_channels,
+            "blocks": self.hid_blocks,
+            "heads": [self.attention_heads.get(level) or 0 for level in range(len(self.hid_channels))],
+            **self.model_dump(include={"ffn_factor", "saturation", "periodic"}),
+        }
+
+
+class Surrogate(Network):
+    arch: Literal["vit", "dit", "vit_with_noise", None] = None
+    channels: PositiveInt
+    spatial: Annotated[int, Field(ge=2, le=4)] = 2
+    label_features: NonNegativeInt = 0
+    emb_features: PositiveInt = 256
+    hid_channels: PositiveInt = 1024
+    hid_blocks: Depth = 3
+    ffn_factor: PositiveInt = 4
+    attention_heads: PositiveInt = 1
+    qk_norm: bool = True
+    rope: bool = True
+    patch_size: PositiveInt | list[PositiveInt] = 1
+    unpatch_size: None = None
+    window_size: None = None
+    noise_emb_features: NonNegativeInt = 0
+    noise_layers: Blocks = "all"
+
+    def model_post_init(self, _: Any) -> None:
+        if (self.arch == "vit_with_noise") != (self.noise_emb_features > 0):
+            raise ValueError("surrogate.noise_emb_features must be set if and only if surrogate.arch is vit_with_noise")
+
+    def translate(self) -> dict[str, Any]:
+        return {
+            "patch": [self.patch_size] * self.spatial if isinstance(self.patch_size, int) else self.patch_size,
+            "width": self.hid_channels,
+            "blocks": self.hid_blocks,
+            "heads": self.attention_heads,
+            "embedding": self.emb_features,
+            "dropout": self.dropout or 0.0,
+            **self.model_dump(include={"ffn_factor", "qk_norm", "rope"}),
+        }
+
+
+class Masks(BaseModel):
+    lmbda: float = 1.0
+    rho: float = 0.66
+    atleast: int = 1
+
+
+class Windows(BaseModel):
+    length: PositiveInt
+    stride: PositiveInt
+    context: Masks = Masks()
+
+
+class AutoencoderRun(BaseModel):
+    ae: Autoencoder
+    dataset: Dataset | None = None
+
+
+class EmulatorRun(BaseModel):
+    surrogate: Surrogate
+    dataset: Dataset
+    trajectory: Windows
+    ae_run: str | None = None
+
+    def translate(self, autoencoder: Autoencoder | None, context: int) -> dict[str, Any]:
+        masks = self.trajectory.context
+        return {
+            "transformer": self.surrogate.translate(),
+            "autoencoder": autoencoder and autoencoder.translate(),
+            "label": self.dataset.label(self.surrogate.label_features, self.surrogate.spatial - 1),
+            "mask": {"rate": masks.lmbda, "forward": masks.rho, "least": masks.atleast},
+            "window": self.trajectory.length,
+            "context": context,
+        }

@@ -1,0 +1,1 @@
+"""Datasets in The Well's format: reading, batching, writing and simulating."""

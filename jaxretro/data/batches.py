@@ -1,0 +1,52 @@
+"""Shuffled batches of training windows. Their order follows from the seed and the step, so resuming is a seek."""
+
+from collections.abc import Sequence
+
+import grain
+import jax
+import numpy as np
+
+from jaxretro.errors import InputError, by
+from jaxretro.simulator import Observation, Simulator
+from jaxretro.trajectory import Trajectory
+
+_PREFETCHED_BATCHES = 4
+
+
+class Windows:
+    """Every training window of every trajectory, as the simulator observes it."""
+
+    def __init__(self, sim: Simulator, data: Sequence[Trajectory]) -> None:
+        self.sim = sim
+        self.trajectories = list(data)
+        if not self.trajectories:
+            raise InputError("there are no trajectories to train on")
+        first = self.trajectories[0]
+        for trajectory in self.trajectories:
+            sim.check(trajectory, sim.window_length)
+            if trajectory.grid != first.grid:
+                raise InputError(
+                    f"the grids differ: {first.source} has {by(first.grid)}, and {trajectory.source} {by(trajectory.grid)}"
+                )
+        self.span = sim.span(sim.window_length)
+        self.offsets = np.cumsum([0, *(len(trajectory) - self.span + 1 for trajectory in self.trajectories)])
+        sim.binding.check_values(np.asarray(self[0].fields), first.source)
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __getitem__(self, index: int) -> Observation:
+        which = int(np.searchsorted(self.offsets, index, side="right")) - 1
+        start = int(index - self.offsets[which])
+        return self.sim.observe(self.trajectories[which][start : start + self.span], self.sim.window_length)
+
+
+def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterDataset[Observation]:
+    """The batches of these steps, read ahead on threads. Each pass over the windows has a new order."""
+    stream = grain.MapDataset.source(windows).shuffle(seed).repeat().batch(size, batch_fn=_stack)
+    options = grain.ReadOptions(num_threads=_PREFETCHED_BATCHES, prefetch_buffer_size=_PREFETCHED_BATCHES)
+    return stream[steps.start : steps.stop].to_iter_dataset(options)
+
+
+def _stack(windows: Sequence[Observation]) -> Observation:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *windows)

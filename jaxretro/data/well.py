@@ -1,0 +1,126 @@
+"""A Well dataset as a sequence of trajectories."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from jaxretro.data.frames import StoredFields, caching_opener
+from jaxretro.data.well_file import Field, WellFile, scan_file
+from jaxretro.errors import InputError, by, listing
+from jaxretro.trajectory import Trajectory
+
+SPLITS = ("train", "valid", "test")
+
+
+class WellDataset(Sequence[Trajectory]):
+    """The trajectories of some files, in the order of the files' names. Channels follow the first file's order."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.files = [scan_file(path.absolute()) for path in paths]
+        first = self.files[0]
+        for file in self.files:
+            _require_alike(first, file)
+        self.name = first.dataset_name
+        self.grid = first.grid
+        self.fields = tuple(field for field in first.fields if field.time_varying)
+        self.constant_fields = tuple(field for field in first.fields if not field.time_varying)
+        self.names = _channels(self.fields)
+        self.constant_names = _channels(self.constant_fields)
+        self._opener = caching_opener()
+        self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, index: int) -> Trajectory: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Trajectory]: ...
+    def __getitem__(self, index: int | slice) -> Trajectory | list[Trajectory]:
+        if isinstance(index, slice):
+            return [self._trajectory(*place) for place in self._places[index]]
+        return self._trajectory(*self._places[index])
+
+    def __repr__(self) -> str:
+        return f"WellDataset({self.name!r}, trajectories={len(self)}, grid={self.grid}, names={self.names})"
+
+    def _trajectory(self, file: WellFile, index: int) -> Trajectory:
+        def stored(fields: tuple[Field, ...], frames: range | None) -> StoredFields:
+            own = {field.key: field for field in file.fields}
+            return StoredFields(self._opener, file, index, tuple(own[field.key] for field in fields), frames)
+
+        first = self.files[0]
+        return Trajectory(
+            stored(self.fields, range(file.frames)),
+            names=self.names,
+            boundaries=file.boundaries,
+            scalars={name: file.scalars[name][index] for name in first.scalars},
+            constant_fields=stored(self.constant_fields, None) if self.constant_fields else None,
+            constant_names=self.constant_names,
+            varying_scalars={name: file.varying_scalars[name][index] for name in first.varying_scalars},
+            time=file.time[index],
+            coordinates=file.coordinates,
+            source=f"trajectory {index} of {file.path}",
+        )
+
+
+def open_well(path: str | os.PathLike[str], split: str | None = None) -> WellDataset:
+    """Opens data in The Well's format and checks its layout. Frames are read only when used.
+
+    Args:
+        path: a dataset's folder, which holds `data/train` and so on; or one file; or a folder of files.
+        split: `train`, `valid` or `test`. Data without splits takes none, or counts as `train`.
+    """
+    path = Path(path)
+    splits = find_splits(path)
+    if splits:
+        if split not in splits:
+            asked = "needs a split" if split is None else f"has no split {split!r}"
+            raise InputError(f"{path} {asked}; it has {listing(splits)}")
+        return WellDataset(_data_files(splits[split]))
+    if split not in (None, "train"):
+        raise InputError(f"{path} has no splits, so none named {split!r}")
+    paths = [path] if path.is_file() else _data_files(path)
+    if not paths:
+        raise InputError(f"{path} has no .hdf5 or .h5 files, neither directly nor under data/train, valid or test")
+    return WellDataset(paths)
+
+
+def open_preferring(path: Path, split: str | None, default: str) -> WellDataset:
+    """The split that was asked for; if none was, `default`, or everything where there are no splits."""
+    return open_well(path, split or (default if find_splits(path) else None))
+
+
+def find_splits(path: Path) -> dict[str, Path]:
+    """The folder of each split that holds files."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    root = path / "data" if (path / "data").is_dir() else path
+    return {split: root / split for split in SPLITS if _data_files(root / split)}
+
+
+def _data_files(folder: Path) -> list[Path]:
+    # Hidden files include the `._name.hdf5` companions that macOS leaves on other file systems.
+    files = [file for file in folder.glob("[!.]*") if file.suffix.lower() in (".hdf5", ".h5")]
+    return sorted(files, key=lambda file: file.name)
+
+
+def _channels(fields: tuple[Field, ...]) -> tuple[str, ...]:
+    return tuple(channel for field in fields for channel in field.channels)
+
+
+def _require_alike(first: WellFile, other: WellFile) -> None:
+    def traits(file: WellFile) -> dict[str, Any]:
+        return {
+            "grids": by(file.grid),
+            "axes": list(file.coordinates),
+            "fields": sorted(field.key for field in file.fields if field.time_varying),
+            "constant fields": sorted(field.key for field in file.fields if not field.time_varying),
+            "scalars": sorted(file.scalars),
+            "time-varying scalars": sorted(file.varying_scalars),
+        }
+
+    for (what, ours), theirs in zip(traits(first).items(), traits(other).values(), strict=True):
+        if ours != theirs:
+            raise InputError(f"the {what} differ: {first.path} has {ours}, and {other.path} has {theirs}")

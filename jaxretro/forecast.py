@@ -1,0 +1,150 @@
+"""Ensemble forecasts, whole or in chunks."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Float, Int, Key, PyTree
+
+from jaxretro.errors import InputError
+from jaxretro.layers.chunks import map_frames
+from jaxretro.layers.precision import cast_kernels
+from jaxretro.simulator import Observation, Simulator
+from jaxretro.trajectory import Trajectory
+
+# The default size of a streamed chunk, in float32 values over all members: 64 MiB.
+_CHUNK_VALUES = 2**24
+_CHUNK_FRAMES = 64
+
+
+def rollout(
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    *,
+    members: int | None = None,
+    key: Key[Array, ""] | None = None,
+    noise: PyTree = None,
+) -> Float[Array, "member steps *space channel"]:
+    """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
+
+    It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Args:
+        sim: the simulator.
+        history: frames at the data's own rate; those that the simulator needs are taken from the end.
+        steps: how many frames to predict.
+        members: 1 by default, or as many as `noise` holds. More than one needs a probabilistic simulator.
+        key: the source of randomness, `jax.random.key(0)` by default. Member k's noise does not depend on `members`.
+        noise: replaces the random draws: `sim.draw_noise` stacked over network calls, usually `(call, member, noise)`.
+    """
+    observation, members, source = _prepare(sim, history, steps, members, key, noise)
+    return _rollout(sim, observation, *source, members=members, steps=steps)
+
+
+def stream(
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    *,
+    members: int | None = None,
+    key: Key[Array, ""] | None = None,
+    noise: PyTree = None,
+    chunk: int | None = None,
+) -> Iterator[Float[Array, "member frame *space channel"]]:
+    """Yields the forecast of `rollout` in chunks of frames, in memory that does not grow with `steps`.
+
+    `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, and at most 64 frames.
+    """
+    observation, members, (key, noise) = _prepare(sim, history, steps, members, key, noise)
+    if chunk is None:
+        chunk = int(np.clip(_CHUNK_VALUES // (members * observation.fields[0].size), 1, _CHUNK_FRAMES))
+    _require_count("chunk", chunk)
+    size = _calls(sim, chunk) * sim.frames_per_call
+
+    def chunks() -> Iterator[Array]:
+        context, state = _start(sim, observation, members)
+        for done in range(0, steps, size):
+            first_call = done // sim.frames_per_call
+            state, frames = _continue(sim, context, state, key, noise, first_call, min(size, steps - done))
+            yield frames
+
+    return chunks()  # not a generator itself, so that bad arguments are refused at the call
+
+
+def _prepare(
+    sim: Simulator, history: Trajectory, steps: int, members: int | None, key: Array | None, noise: PyTree
+) -> tuple[Observation, int, tuple[Array, PyTree]]:
+    if not isinstance(history, Trajectory):
+        raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
+    if key is not None and noise is not None:
+        raise InputError("give either key or noise, not both")
+    key = jax.random.key(0) if key is None else key
+    if members is None:
+        shape = () if noise is None else np.shape(jax.tree.leaves(noise)[0])
+        members = shape[1] if len(shape) > 2 else 1
+    _require_count("steps", steps)
+    _require_count("members", members)
+    if members > 1 and not sim.is_probabilistic:
+        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
+    if noise is not None:
+        _check_noise(noise, jax.eval_shape(lambda: sim.draw_noise(key, members)), _calls(sim, steps))
+    observation = sim.observe(history, sim.history_length)
+    if not isinstance(observation.fields, jax.core.Tracer):
+        sim.binding.check_values(np.asarray(observation.fields), history.source)
+    return observation, members, (key, noise)
+
+
+def _require_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1; got {value!r}")
+
+
+def _check_noise(noise: PyTree, one_call: PyTree, calls: int) -> None:
+    if one_call is None:
+        raise InputError("this simulator takes no noise")
+    fits = jax.tree.structure(noise) == jax.tree.structure(one_call) and all(
+        np.shape(given)[1:] == wanted.shape and len(given) >= calls
+        for given, wanted in zip(jax.tree.leaves(noise), jax.tree.leaves(one_call), strict=True)
+    )
+    if not fits:
+        wanted = jax.tree.map(lambda leaf: (calls, *leaf.shape), one_call)
+        raise InputError(f"noise must have shape {wanted} (network call, member, ...); got {jax.tree.map(np.shape, noise)}")
+
+
+def _calls(sim: Simulator, frames: int) -> int:
+    return -(-frames // sim.frames_per_call)
+
+
+@partial(jax.jit, static_argnames=("members", "steps"))
+def _rollout(sim: Simulator, history: Observation, key: Array, noise: PyTree, members: int, steps: int) -> Array:
+    return _continue(sim, *_start(sim, history, members), key, noise, 0, steps)[1]
+
+
+@partial(jax.jit, static_argnames="members")
+def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
+    context, state = sim.encode(history)
+    return context, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
+
+
+@partial(jax.jit, static_argnames="steps")
+def _continue(
+    sim: Simulator, context: PyTree, state: PyTree, key: Array, noise: PyTree, first_call: Int[Array, ""], steps: int
+) -> tuple[PyTree, Float[Array, "member steps *space channel"]]:
+    sim = cast_kernels(sim)
+    members = len(jax.tree.leaves(state)[0])
+
+    def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
+        if noise is None:
+            return sim.advance(context, state, sim.draw_noise(jax.random.fold_in(key, call), members))
+        return sim.advance(context, state, jax.tree.map(lambda draws: draws[call], noise))
+
+    state, latents = jax.lax.scan(advance, state, first_call + jnp.arange(_calls(sim, steps)))
+    # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.
+    latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
+    frames = map_frames(partial(sim.decode, context), rearrange(latents, "member frame ... -> (member frame) ..."))
+    return state, rearrange(frames, "(member frame) ... -> member frame ...", member=members)

@@ -1,0 +1,93 @@
+"""How products are computed.
+
+`float32` lets a GPU use TF32, as PyTorch upstream does; `highest` does not. `mixed` takes products in bfloat16 and
+keeps float32 for weights, the residual stream, norms, rotary angles, the layers that touch fields, and losses.
+"""
+
+from typing import Literal, TypeVar, get_args
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxretro.errors import InputError, listing
+
+Precision = Literal["float32", "highest", "mixed"]
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def lax_precision(precision: Precision) -> lax.Precision | None:
+    return lax.Precision.HIGHEST if precision == "highest" else None
+
+
+class Product(nnx.Module):
+    """A layer that multiplies its input by a kernel."""
+
+    kernel: nnx.Param
+    precision: Precision
+    #: Whether the layer stays in float32 under mixed precision.
+    sensitive: bool
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return self.precision == "mixed" and not self.sensitive
+
+
+def set_precision(module: Module, precision: Precision) -> Module:
+    """A copy in which every layer that has a `precision` takes this one."""
+    if precision not in get_args(Precision):
+        raise InputError(f"unknown precision {precision!r}; the choices are {listing(get_args(Precision))}")
+    module = nnx.clone(module)
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(getattr(layer, "precision", None), str):
+            layer.precision = precision  # type: ignore[attr-defined]
+    return module
+
+
+def cast_kernels(module: Module) -> Module:
+    """A copy with kernels in the type that their products take, so that a loop does not cast them at every turn."""
+    module = nnx.clone(module)
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, Product) and layer.is_bfloat16:
+            layer.kernel = nnx.Param(layer.kernel[...].astype(jnp.bfloat16))
+    return module
+
+
+@jax.custom_vjp
+def bfloat16_matmul(x: Float[Array, "row inner"], kernel: Float[Array, "inner column"]) -> Float[Array, "row column"]:
+    """A product whose gradient is taken in bfloat16 too; plain autodiff would go back to float32."""
+    return _dot(x, kernel, (1, 0), jnp.bfloat16)
+
+
+def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _dot(x, kernel, (1, 0), jnp.bfloat16), (x, kernel)
+
+
+def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    if on_cpu():
+        # XLA's CPU backend has no bfloat16 kernel for a transposed left operand; the barrier keeps the copy.
+        transposed = lax.optimization_barrier(x.astype(jnp.bfloat16).T)
+        kernel_gradient = _dot(transposed, cotangent, (1, 0), kernel.dtype)
+    else:
+        kernel_gradient = _dot(x, cotangent, (0, 0), kernel.dtype)
+    return _dot(cotangent, kernel, (1, 1), x.dtype), kernel_gradient
+
+
+bfloat16_matmul.defvjp(_forward, _backward)
+
+
+def _dot(left: Array, right: Array, contracted: tuple[int, int], dtype: jax.typing.DTypeLike) -> Array:
+    return lax.dot_general(
+        left.astype(jnp.bfloat16),
+        right.astype(jnp.bfloat16),
+        (((contracted[0],), (contracted[1],)), ((), ())),
+        # On a CPU only a float32 result reaches the fast bfloat16 kernel.
+        preferred_element_type=jnp.float32 if on_cpu() else dtype,
+    ).astype(dtype)

@@ -1,0 +1,27 @@
+"""Equal blocks as one module with a leading block axis, so that compile time does not grow with depth."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jaxtyping import Array, PyTree
+
+from jaxretro.layers.linear import PRODUCT
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def stack(build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Module:
+    """`count` modules with their own initial weights."""
+    return jax.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+
+
+def scan_blocks(apply: Callable[[Array, Any], Array], x: Array, per_block: PyTree) -> Array:
+    """Runs `x = apply(x, per_block[i])` for each block.
+
+    The backward pass keeps only the results of products and redoes the cheap steps between them. Otherwise the scan
+    would store every float32 intermediate of every block.
+    """
+    apply = jax.checkpoint(apply, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
+    return jax.lax.scan(lambda x, inputs: (apply(x, inputs), None), x, per_block)[0]

@@ -1,0 +1,122 @@
+"""The noise branch: one embedding of a random vector, and AdaLN heads that turn it into modulations."""
+
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jaxtyping import Array, Float, Key
+from pydantic import PositiveInt
+
+from jaxretro.errors import InputError
+from jaxretro.layers.linear import Mlp
+from jaxretro.layers.norms import LayerNorm
+from jaxretro.layers.stack import stack
+from jaxretro.settings import parse, settings
+
+if TYPE_CHECKING:
+    from jaxretro.simulator import Simulator
+
+Sim = TypeVar("Sim", bound="Simulator")
+Blocks = Literal["all", "half"]
+
+# Small, so that a retrofit starts at the deterministic model; not zero, or equal members would have no spread to grow.
+HEAD_SCALE = 0.01
+
+
+@settings
+class NoiseConfig:
+    """The width of the noise vector, and whether all blocks take it or every second one."""
+
+    features: PositiveInt = 32
+    blocks: Blocks = "all"
+
+    @property
+    def every(self) -> int:
+        return 2 if self.blocks == "half" else 1
+
+
+class NoiseEmbedding(nnx.Module):
+    parameter_group = "new"
+
+    def __init__(self, config: NoiseConfig, hidden: int, width: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.mlp = Mlp(config.features, hidden, width, rngs)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, noise: Float[Array, "batch noise"]) -> Float[Array, "batch embedding"]:
+        return self.norm(self.mlp(noise))
+
+
+class Modulation(nnx.Module):
+    """A place where noise may enter a network. It has no weights and gives zeros until `retrofit` adds its head.
+
+        scale, shift, gate = self.modulation(embedding)  # each (batch, width)
+
+    Args:
+        width: the channels to modulate.
+        parts: how many vectors of that width to give.
+        hidden: the head's hidden width; `width` by default.
+        blocks: for a scanned stack, its depth. The result then has a leading block axis.
+    """
+
+    parameter_group = "new"
+
+    def __init__(self, width: int, parts: int = 3, *, hidden: int | None = None, blocks: int | None = None) -> None:
+        self.width = width
+        self.parts = parts
+        self.hidden = hidden or width
+        self.blocks = blocks
+        self.every = 1
+        self.heads: Mlp | None = nnx.data(None)
+
+    def add_heads(self, embedding: int, every: int, rngs: nnx.Rngs) -> None:
+        def head(rngs: nnx.Rngs) -> Mlp:
+            mlp = Mlp(embedding, self.hidden, self.parts * self.width, rngs, output_scale=HEAD_SCALE)
+            assert mlp.output.bias is not None
+            mlp.output.bias[...] *= 0
+            return mlp
+
+        self.every = every
+        self.heads = stack(head, len(range(0, self.blocks or 1, self.every)), rngs)
+
+    def __call__(self, embedding: Float[Array, "batch embedding"] | None) -> Float[Array, "*block part #batch width"]:
+        batch = 1 if embedding is None else len(embedding)
+        modulation = jnp.zeros((self.blocks or 1, self.parts, batch, self.width))
+        if self.heads is not None and embedding is not None:
+            outputs = jax.vmap(lambda head: head(embedding))(self.heads)
+            outputs = rearrange(outputs, "block batch (part width) -> block part batch width", part=self.parts)
+            modulation = outputs if self.every == 1 else modulation.at[:: self.every].set(outputs)
+        return modulation if self.blocks else modulation[0]
+
+
+def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Blocks = "all") -> Sim:
+    """Returns a copy of `sim` with a fresh noise branch. Its members start close to the deterministic forecast.
+
+    Args:
+        sim: a deterministic simulator; it is left as it was.
+        key: draws the new weights.
+        features: the width of the noise vector.
+        blocks: `all`, or `half` for every second block.
+    """
+    config = parse(NoiseConfig, {"features": features, "blocks": blocks}, "retrofit")
+    if sim.is_probabilistic:
+        raise InputError("the simulator has a noise branch already; train it as it is")
+    sim = nnx.clone(sim)
+    sites = [module for _, module in nnx.iter_modules(sim) if isinstance(module, Modulation)]
+    if not sites:
+        raise InputError(f"{type(sim).__name__} has no Modulation, so noise has nowhere to enter")
+    rngs = nnx.Rngs(key)
+    hidden, width = sim.noise_widths(features)
+    sim.noise_embedding = NoiseEmbedding(config, hidden, width, rngs)
+    for site in sites:
+        site.add_heads(width, config.every, rngs)
+    return sim.with_precision(sim.precision)
+
+
+def blank_branch(sim: Sim, config: NoiseConfig | None) -> Sim:
+    """The shapes of `sim` with the branch that `config` describes, if any: a model to fill from a file."""
+    if config is None:
+        return sim
+    return jax.eval_shape(lambda sim: retrofit(sim, key=jax.random.key(0), features=config.features, blocks=config.blocks), sim)

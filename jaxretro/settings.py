@@ -1,0 +1,61 @@
+"""Typed, immutable settings, and reading them from files."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, dataclass_transform
+
+import pydantic
+import yaml
+
+from jaxretro.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def settings(cls: type[T]) -> type[T]:
+    """A dataclass that checks its values, and is hashable so that it can be static under `jit`."""
+    config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    return pydantic.dataclasses.dataclass(cls, config=config, frozen=True, kw_only=True)  # type: ignore[return-value]
+
+
+def parse(cls: type[T], values: object, source: object) -> T:
+    """Builds `cls` from nested mappings, or names what is wrong with them in one line."""
+    try:
+        return pydantic.TypeAdapter(cls).validate_python(values)
+    except pydantic.ValidationError as error:
+        problems = "; ".join(_describe(cls, problem) for problem in error.errors()[:3])
+        raise InputError(f"{source}: {problems}") from None
+
+
+def unparse(value: Any) -> dict[str, Any]:
+    """The inverse of `parse`, in types that JSON and YAML hold."""
+    return pydantic.TypeAdapter(type(value)).dump_python(value, mode="json")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads plain data: tags are refused and `${...}` stays text."""
+    try:
+        with path.open("rb") as file:
+            values = yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} should hold `key: value` lines")
+    return values
+
+
+def _describe(cls: type, problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    match problem["type"]:
+        case "unexpected_keyword_argument" | "extra_forbidden":
+            known = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+            nearest = difflib.get_close_matches(key, known, n=1)
+            return f"unknown key {key}" + (f" (did you mean {nearest[0]}?)" if nearest else "")
+        case "missing":
+            return f"{key} is missing"
+        case "value_error":
+            return str(problem["ctx"]["error"])
+    return f"{key or 'the value'} is {problem['input']!r}: {problem['msg']}"

@@ -1,0 +1,156 @@
+"""The training loop."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxretro.checkpoint import load
+from jaxretro.compilation import cache_compilations
+from jaxretro.data.batches import Windows, batches
+from jaxretro.errors import DivergenceError, InputError
+from jaxretro.layers.precision import Precision, on_cpu
+from jaxretro.progress import progress_bar
+from jaxretro.simulator import Simulator
+from jaxretro.training.auto_precision import choose_precision
+from jaxretro.training.config import TrainConfig, as_config
+from jaxretro.training.objectives import WindowLoss
+from jaxretro.training.run_folder import RunFolder
+from jaxretro.training.step import Metrics, Trainer, TrainState, make_mesh
+from jaxretro.trajectory import Trajectory
+from jaxretro.weights import with_arrays
+
+log = logging.getLogger(__name__)
+
+# Metrics are read this many steps late, so the device always has work queued.
+_STEPS_IN_FLIGHT = 2
+_MOST_SKIPPED_IN_A_ROW = 20
+_PRECISION_PROBES = 4
+
+
+def train(
+    sim: Simulator,
+    data: Sequence[Trajectory],
+    config: TrainConfig | Mapping[str, Any],
+    *,
+    validation: Sequence[Trajectory] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Simulator:
+    """Returns a trained copy of `sim`: on the fair CRPS if it has a noise branch, otherwise on its family's loss.
+
+    Args:
+        sim: the simulator to start from; it is left as it was.
+        data: trajectories, such as `open_well` gives.
+        config: a `TrainConfig`, or a mapping of its settings.
+        validation: trajectories on which to report the loss.
+        out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
+    """
+    config = _resolve(as_config(config), sim)
+    loss = WindowLoss(str(config.objective), config.members or 1)
+    windows = Windows(sim, data)
+    held_out = None if validation is None else Windows(sim, validation)
+    folder = None if out is None else RunFolder(Path(out), config, sim, windows.trajectories)
+    cache_compilations()
+
+    done = folder.step if folder else 0
+    if folder and done:
+        sim = load(folder.latest, like=sim)
+        log.info("%s has done %d of %d steps", out, done, config.steps)
+        if done == config.steps:
+            return sim
+    else:
+        sim = sim.with_precision(_precision(sim, loss, windows, config))
+    trainer = Trainer(sim, loss, config, make_mesh(config))
+    state = trainer.initial_state(sim)
+    if folder:
+        folder.begin(sim)
+        state = folder.restore_optimizer(trainer, state) if done else state
+    log.info(
+        "Training on %s in %s: %d windows, batch %d x %d members, on %d of %d devices",
+        *(loss.objective, sim.precision, len(windows), config.batch, loss.members),
+        *(trainer.mesh.size, jax.local_device_count()),
+    )
+    state = _run(trainer, state, range(done, config.steps), windows, held_out, folder)
+    # Through the host, so that the result is tied to no mesh.
+    return with_arrays(sim, {name: jnp.asarray(np.asarray(array)) for name, array in state.parameters.items()})
+
+
+def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
+    members = config.members or (4 if sim.is_probabilistic else 1)
+    objective = config.objective or ("crps" if sim.is_probabilistic else sim.deterministic_objective)
+    if members > 1 and not sim.is_probabilistic:
+        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
+    if members == 1 and sim.is_probabilistic and objective == "crps":
+        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    return dataclasses.replace(config, members=members, objective=objective)  # type: ignore[arg-type]
+
+
+def _precision(sim: Simulator, loss: WindowLoss, windows: Windows, config: TrainConfig) -> Precision:
+    if config.precision != "auto":
+        return config.precision
+    if on_cpu():
+        return sim.precision
+    share = config.batch // config.accumulation // make_mesh(config).size
+    probes = batches(windows, share, config.seed, range(_PRECISION_PROBES))
+    return choose_precision(sim, dataclasses.replace(loss, training=False), probes)
+
+
+def _run(
+    trainer: Trainer, state: TrainState, steps: range, windows: Windows, held_out: Windows | None, folder: RunFolder | None
+) -> TrainState:
+    config = trainer.config
+    pending: deque[tuple[int, Metrics, dict[str, float]]] = deque()
+    skipped = 0
+    with progress_bar() as progress:
+        bar = progress.add_task("compiling", total=config.steps, completed=steps.start)
+        for step, batch in enumerate(batches(windows, config.batch, config.seed, steps), steps.start + 1):
+            state, metrics = trainer.step(state, batch)
+            last = step == config.steps
+            extra = {}
+            if held_out is not None and (last or step % config.validate_every == 0):
+                extra["validation_loss"] = _validate(trainer, state, held_out)
+                log.info("Step %d: validation loss %.5g", step, extra["validation_loss"])
+            pending.append((step, metrics, extra))
+            saving = folder is not None and (last or step % config.save_every == 0)
+            while len(pending) > (0 if last or saving else _STEPS_IN_FLIGHT):
+                line = _line(*pending.popleft())
+                if folder:
+                    folder.log(line)
+                skipped = _count_skipped(line, skipped, config)
+                progress.update(bar, advance=1, description=f"loss {line['loss']:<9.4g}")
+            if folder and saving:
+                folder.save(trainer, state)
+    return state
+
+
+def _line(step: int, metrics: Metrics, extra: dict[str, float]) -> dict[str, float]:
+    return {"step": step, **{name: float(value) for name, value in metrics._asdict().items()}, **extra}
+
+
+def _count_skipped(line: dict[str, float], skipped: int, config: TrainConfig) -> int:
+    if math.isfinite(line["grad_norm"]):
+        return 0
+    log.warning("Step %d has a non-finite gradient and was skipped", line["step"])
+    if skipped + 1 >= min(_MOST_SKIPPED_IN_A_ROW, config.steps):
+        raise DivergenceError(
+            f"training stopped at step {line['step']} after {skipped + 1} non-finite gradients in a row; "
+            "lower the rates, set precision=float32, or check the data"
+        )
+    return skipped + 1
+
+
+def _validate(trainer: Trainer, state: TrainState, windows: Windows) -> float:
+    """The loss without dropout, on the same windows and draws every time."""
+    config = trainer.config
+    loss = dataclasses.replace(trainer.loss, training=False)  # type: ignore[type-var]
+    count = min(config.validation_batches, -(-len(windows) // config.batch))
+    chosen = batches(windows, config.batch, config.seed, range(count))
+    return float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in enumerate(chosen)]))

@@ -1,0 +1,59 @@
+"""What training minimises: a pointwise loss, and its weighted mean over each sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Key
+
+from jaxretro.scores.crps import fair_crps
+from jaxretro.simulator import Observation, Prediction, Simulator
+
+Forecast = Float[Array, "member batch time *space channel"]
+Frames = Float[Array, "batch time *space channel"]
+
+
+def _absolute_error(forecast: Forecast, target: Frames) -> Frames:
+    errors = forecast - target[None]
+    return (jnp.sign(errors) * errors).mean(axis=0)  # slope 0 at 0, as in PyTorch
+
+
+def _squared_error(forecast: Forecast, target: Frames) -> Frames:
+    return ((forecast - target[None]) ** 2).mean(axis=0)
+
+
+def _variance_scaled_error(forecast: Forecast, target: Frames) -> Frames:
+    variance = target.var(axis=range(1, target.ndim - 1), ddof=1, keepdims=True)
+    return _squared_error(forecast, target) / (variance + 0.01)
+
+
+OBJECTIVES: dict[str, Callable[[Forecast, Frames], Frames]] = {
+    "crps": fair_crps,
+    "mae": _absolute_error,
+    "mse": _squared_error,
+    "vmse": _variance_scaled_error,
+}
+
+
+def score(objective: str, prediction: Prediction) -> Float[Array, " batch"]:
+    """Each sample's own weighted mean, so that a batch can be split in any way."""
+    forecast, target, weights = prediction
+    weights = jnp.broadcast_to(weights, target.shape).reshape(len(target), -1)
+    losses = OBJECTIVES[objective](forecast, target).reshape(weights.shape)
+    total = weights.sum(axis=1)
+    return (weights * losses).sum(axis=1) / jnp.where(total > 0, total, 1)
+
+
+@dataclass(frozen=True)
+class WindowLoss:
+    """The loss of each window in a batch. All of a window's randomness comes from its own key."""
+
+    objective: str
+    members: int
+    training: bool = True
+
+    def __call__(self, sim: Simulator, batch: Observation, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
+        noise_keys, other_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        noise = jax.vmap(lambda key: sim.draw_noise(key, self.members))(noise_keys)
+        return score(self.objective, sim.predict(batch, noise, other_keys, self.training))

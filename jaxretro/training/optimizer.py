@@ -1,0 +1,60 @@
+"""AdamW with one rate for the backbone and one for new weights, and the schedules that scale both."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxretro.training.config import TrainConfig
+from jaxretro.weights import Arrays, Group
+
+
+def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:
+    """At the peak rates. The step scales its updates by `rate_factor`, so a skipped step does not shift the schedule."""
+
+    def adamw(rate: float) -> optax.GradientTransformation:
+        return optax.adamw(rate, *config.betas, eps=config.eps, weight_decay=config.weight_decay)
+
+    rates = {"backbone": adamw(config.backbone_rate), "new": adamw(config.noise_rate)}
+    return optax.chain(optax.clip_by_global_norm(config.clip), optax.multi_transform(rates, dict(groups)))
+
+
+def rate_factor(config: TrainConfig, step: Int[Array, ""]) -> Float[Array, ""]:
+    """The schedule after `step` steps. As upstream, it changes once per epoch, here `steps / epochs` steps."""
+    first_steps = -(-np.arange(config.epochs) * config.steps // config.epochs)
+    epoch = jnp.searchsorted(first_steps.astype(np.int32), step, side="right", method="compare_all") - 1
+    return jnp.asarray(epoch_factors(config), jnp.float32)[epoch]
+
+
+def epoch_factors(config: TrainConfig) -> Float[np.ndarray, " epoch"]:
+    epoch, total, warmup, cooldown = np.arange(config.epochs), config.epochs, config.warmup, config.cooldown
+    if config.schedule == "cosine":  # Lola's
+        return np.minimum(1, (epoch + 1) / (warmup + 1)) * (1 + np.cos(np.pi * epoch / total)) / 2
+
+    def decay(epochs: Any) -> np.ndarray:  # Walrus's
+        return 1 / (1 + np.sqrt(np.maximum(epochs, 0) + 128) - np.sqrt(128))
+
+    cooled = np.maximum(epoch - (total - cooldown) - 1, 0) / max(cooldown, 1)
+    return np.select(
+        [epoch < warmup, epoch <= total - cooldown],
+        [0.1 + 0.9 * epoch / max(warmup, 1), decay(epoch - warmup)],
+        decay(total - cooldown) * (1 - np.sqrt(cooled)),
+    )
+
+
+def named_moments(state: optax.OptState) -> Arrays:
+    """AdamW's state as `count`, `mu.<parameter>` and `nu.<parameter>`: names that do not depend on Optax's nesting."""
+    return {_moment_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def with_moments(state: optax.OptState, moments: Arrays) -> optax.OptState:
+    return jax.tree.map_with_path(lambda path, _: moments[_moment_name(path)], state)
+
+
+def _moment_name(path: tuple[Any, ...]) -> str:
+    name = jax.tree_util.keystr(path[-2:], simple=True, separator=".")
+    return name if name.startswith(("mu.", "nu.")) else "count"

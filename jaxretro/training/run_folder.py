@@ -1,0 +1,103 @@
+"""A run folder: its settings, a line of metrics for each step, and checkpoints to resume from."""
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import yaml
+
+from jaxretro import checkpoint
+from jaxretro.errors import InputError
+from jaxretro.files import PARTIAL_PREFIX, require_free, staged
+from jaxretro.settings import read_yaml, unparse
+from jaxretro.simulator import Simulator
+from jaxretro.training.config import TrainConfig
+from jaxretro.training.optimizer import named_moments, with_moments
+from jaxretro.training.step import Trainer, TrainState
+from jaxretro.trajectory import Trajectory
+from jaxretro.weights import named_arrays, parameter_groups
+
+# These change no result, so a run may resume with other values.
+_FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "validation_batches"}
+
+
+class RunFolder:
+    def __init__(self, path: Path, config: TrainConfig, sim: Simulator, data: Sequence[Trajectory]) -> None:
+        """Refuses a folder that holds anything but the same run. Writes nothing yet."""
+        self.path, self.config = path, config
+        self.record = unparse(config) | {"start_checksum": _checksum_weights(sim), "data_checksum": _checksum_data(data)}
+        self.step = max(checkpoint.saved_steps(path), default=0)
+        stored = read_yaml(path / "config.yaml") if (path / "config.yaml").is_file() else {}
+        if "start_checksum" not in stored:
+            require_free(path)
+        elif self.step:  # without a checkpoint there is nothing to resume, and the run starts afresh
+            self._require_same(stored)
+
+    @property
+    def latest(self) -> Path:
+        return self.path / checkpoint.CHECKPOINTS / str(self.step)
+
+    def begin(self, sim: Simulator) -> None:
+        """Records the settings, and drops what an interrupted run wrote after its last checkpoint."""
+        with staged(self.path / "config.yaml") as draft:
+            record = self.record | {"chosen_precision": sim.precision}
+            draft.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
+        with (self.path / "metrics.jsonl").open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(file.readline()) for _ in range(self.step)))
+        for partial in self.path.glob(f"{checkpoint.CHECKPOINTS}/{PARTIAL_PREFIX}*"):
+            shutil.rmtree(partial)
+
+    def log(self, line: dict[str, float]) -> None:
+        finite = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def save(self, trainer: Trainer, state: TrainState) -> None:
+        self.step = int(state.step)
+        with staged(self.latest) as draft:
+            checkpoint.write_simulator(trainer.simulator(state), draft)
+            checkpoint.write_arrays(draft / "optimizer", named_moments(state.optimizer))
+        for step in checkpoint.saved_steps(self.path)[: -self.config.keep]:
+            shutil.rmtree(self.latest.with_name(str(step)))
+
+    def restore_optimizer(self, trainer: Trainer, state: TrainState) -> TrainState:
+        moments = checkpoint.read_arrays(self.latest / "optimizer", named_moments(state.optimizer))
+        restored = TrainState(jnp.int32(self.step), state.parameters, with_moments(state.optimizer, moments))
+        # The groups share one count, and a buffer can be donated only once.
+        restored = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.copy(leaf), restored)
+        return jax.device_put(restored, trainer.replicated)
+
+    def _require_same(self, stored: dict[str, Any]) -> None:
+        other = {"start_checksum": "it started from another checkpoint", "data_checksum": "it was given other data"}
+        if differences := [
+            other.get(key, f"its {key} is {stored.get(key)}, not {value}")
+            for key, value in self.record.items()
+            if key not in _FREE_SETTINGS and stored.get(key, value) != value
+        ]:
+            raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. Choose a new folder")
+
+
+def _checksum_weights(sim: Simulator) -> str:
+    # A fresh noise branch is left out: its last bits may depend on the kind of device that drew it.
+    groups = parameter_groups(sim)
+    checksum = zlib.crc32(repr((sim.names, sim.time_stride)).encode())
+    for name, array in sorted(named_arrays(sim).items()):
+        if groups.get(name) != "new":
+            checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+    return f"{checksum:08x}"
+
+
+def _checksum_data(data: Sequence[Trajectory]) -> str:
+    """Of the trajectories' shapes and two frames: enough to tell datasets apart, wherever they are moved."""
+    checksum = zlib.crc32(np.array([trajectory.shape for trajectory in data], np.int64))
+    for trajectory in (data[0], data[-1]):
+        checksum = zlib.crc32(np.ascontiguousarray(trajectory[-1:].fields), checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,171 @@
+"""The one description of data: fields on a grid, with their names, boundaries and scalars."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxretro.errors import InputError, listing
+
+
+class Boundary(IntEnum):
+    """The Well's boundary codes."""
+
+    WALL = 0
+    OPEN = 1
+    PERIODIC = 2
+
+    @classmethod
+    def parse(cls, value: Any) -> "Boundary":
+        try:
+            return cls[value.upper()] if isinstance(value, str) else cls(value)
+        except (KeyError, ValueError):
+            raise InputError(f"unknown boundary type {value!r}; the choices are wall, open and periodic") from None
+
+
+Boundaries = tuple[tuple[Boundary, Boundary], ...]
+
+
+class Stored(ABC):
+    """An array that stays on disk until `np.asarray` asks for it. Slicing its first axis reads nothing."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+
+@jax.tree_util.register_pytree_node_class
+class Trajectory:
+    """Consecutive frames of one simulation, in physical units. Slicing is along time.
+
+    Under `jit`, `vmap` and `grad` the arrays and scalars are traced; names and boundaries are static.
+
+    Args:
+        fields: `(time, *space, channel)`, with one to three space axes.
+        names: one per channel, such as `("pressure", "velocity_x", "velocity_y")`.
+        boundaries: per space axis, `"wall"`, `"open"` or `"periodic"` (or 0, 1, 2), or a (low, high) pair of them.
+        scalars: constant parameters by name, such as `{"Rayleigh": 1e8}`.
+        constant_fields: `(*space, channel)`, the fields that do not change.
+        constant_names: one per constant channel.
+        varying_scalars: `(time,)` series by name.
+        time: `(time,)`, the time of each frame.
+        coordinates: the grid points of each space axis, by the axis's name.
+        source: where the frames come from, for messages.
+    """
+
+    def __init__(
+        self,
+        fields: Float[ArrayLike, "time *space channel"] | Stored,
+        *,
+        names: Sequence[str] | None = None,
+        boundaries: Sequence[Any] | np.ndarray | None = None,
+        scalars: Mapping[str, Any] | None = None,
+        constant_fields: Float[ArrayLike, "*space constant"] | Stored | None = None,
+        constant_names: Sequence[str] | None = None,
+        varying_scalars: Mapping[str, Float[np.ndarray, " time"]] | None = None,
+        time: Float[np.ndarray, " time"] | None = None,
+        coordinates: Mapping[str, Float[np.ndarray, " _"]] | None = None,
+        source: str = "the trajectory",
+    ) -> None:
+        self._fields = _as_float32(fields)
+        if not 3 <= len(self.shape) <= 5:
+            raise InputError(f"fields must be (time, *space, channel) with 1 to 3 space axes; got {self.shape}")
+        self._constant_fields = None if constant_fields is None else _as_float32(constant_fields)
+        if self._constant_fields is not None and self._constant_fields.shape[:-1] != self.grid:
+            raise InputError(f"constant_fields has shape {self._constant_fields.shape}, but the grid is {self.grid}")
+        constants = 0 if self._constant_fields is None else self._constant_fields.shape[-1]
+        self.names = _checked_names("names", names, self.shape[-1])
+        self.constant_names = _checked_names("constant_names", constant_names, constants)
+        self.boundaries = None if boundaries is None else _parse_boundaries(boundaries, len(self.grid))
+        self.scalars = {name: _as_float32(value) for name, value in (scalars or {}).items()}
+        self.varying_scalars = {name: _as_float32(series) for name, series in (varying_scalars or {}).items()}
+        self.time = None if time is None else _as_float32(time)
+        self.coordinates = dict(coordinates or {})
+        self.source = source
+        if several := [name for name, value in self.scalars.items() if value.shape != ()]:
+            raise InputError(f"scalars must be single numbers, unlike {listing(several)}")
+        for name, series in [("time", self.time), *self.varying_scalars.items()]:
+            if series is not None and series.shape != (len(self),):
+                raise InputError(f"{name} has shape {series.shape}, but there are {len(self)} frames")
+
+    @property
+    def fields(self) -> Float[np.ndarray | Array, "time *space channel"]:
+        """The frames. From a file, each access reads them: slice first."""
+        return _read(self._fields)
+
+    @property
+    def constant_fields(self) -> Float[np.ndarray | Array, "*space constant"] | None:
+        return _read(self._constant_fields)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._fields.shape)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.shape[1:-1]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, frames: slice) -> Self:
+        if not isinstance(frames, slice) or (frames.step is not None and frames.step < 1):
+            raise TypeError(f"a Trajectory takes a forward slice of time, such as [2:6]; got {frames!r}")
+        part = copy.copy(self)
+        part._fields = self._fields[frames]
+        part.time = None if self.time is None else self.time[frames]
+        part.varying_scalars = {name: series[frames] for name, series in self.varying_scalars.items()}
+        return part
+
+    def __repr__(self) -> str:
+        return f"Trajectory(frames={len(self)}, grid={self.grid}, names={self.names})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        # JAX would sort a dict's keys, and the order of scalars and axes has meaning.
+        tables = (self.scalars, self.varying_scalars, self.coordinates)
+        arrays = (self.fields, self.constant_fields, self.time, *(tuple(table.values()) for table in tables))
+        return arrays, (self.names, self.constant_names, self.boundaries, *(tuple(table) for table in tables))
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
+        self = object.__new__(cls)
+        self._fields, self._constant_fields, self.time, *values = arrays
+        self.names, self.constant_names, self.boundaries, *keys = static
+        self.scalars, self.varying_scalars, self.coordinates = (
+            dict(zip(*table, strict=True)) for table in zip(keys, values, strict=True)
+        )
+        self.source = "the trajectory"
+        return self
+
+
+def _as_float32(array: Any) -> Any:
+    if isinstance(array, Stored):
+        return array
+    return array.astype(np.float32) if isinstance(array, jax.Array) else np.asarray(array, np.float32)
+
+
+def _read(array: Any) -> Any:
+    return np.asarray(array) if isinstance(array, Stored) else array
+
+
+def _checked_names(argument: str, names: Sequence[str] | None, channels: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not len(names) == len(set(names)) == channels:
+        raise InputError(f"{argument} must list {channels} different names, one per channel (last axis); got {names!r}")
+    return tuple(map(str, names))
+
+
+def _parse_boundaries(boundaries: Any, axes: int) -> Boundaries:
+    if isinstance(boundaries, str):
+        boundaries = [boundaries] * axes
+    entries = boundaries.tolist() if hasattr(boundaries, "tolist") else boundaries
+    pairs = [(entry, entry) if np.ndim(entry) == 0 else entry for entry in entries]
+    if len(pairs) != axes or any(len(pair) != 2 for pair in pairs):
+        raise InputError(f"boundaries must give one type, or a (low, high) pair, for each of {axes} axes")
+    return tuple((Boundary.parse(low), Boundary.parse(high)) for low, high in pairs)

@@ -1,0 +1,53 @@
+"""A module's arrays by name: the form in which they are converted, trained and stored."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import jax
+from flax import nnx
+
+Module = TypeVar("Module", bound=nnx.Module)
+Arrays = dict[str, Any]
+Group = Literal["backbone", "new", "frozen"]
+
+
+def named_arrays(module: nnx.Module) -> Arrays:
+    """Every array of the module under a dotted name, such as `transformer.blocks.qkv.kernel`."""
+    variables, _ = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(leaf)[0] for path, leaf in variables}
+
+
+def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:
+    """A copy of the module in which the named arrays are replaced."""
+    leaves = [arrays.get(name, array) for name, array in named_arrays(module).items()]
+    return jax.tree.unflatten(jax.tree.structure(module), leaves)
+
+
+def shapes_of(module: Module) -> Module:
+    """The module without its values, to close over or to fill."""
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)
+
+
+def parameter_groups(module: nnx.Module) -> dict[str, Group]:
+    """The group of each parameter: `backbone`, unless a module around it sets `parameter_group`."""
+    groups: dict[str, Group] = {}
+
+    def visit(node: Any, prefix: str, group: Group) -> None:
+        if isinstance(node, nnx.Param):
+            groups[prefix.removesuffix(".")] = group
+        elif not isinstance(node, nnx.Variable) and not jax.tree_util.all_leaves([node]):
+            children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+            for path, child in children:
+                name = jax.tree_util.keystr(path, simple=True)
+                visit(child, f"{prefix}{name}.", getattr(node, "parameter_group", group))
+
+    visit(module, "", "backbone")
+    return groups
+
+
+def count_parameters(module: nnx.Module) -> dict[Group, int]:
+    arrays = named_arrays(module)
+    counts: dict[Group, int] = {"backbone": 0, "new": 0, "frozen": 0}
+    for name, group in parameter_groups(module).items():
+        counts[group] += arrays[name].size
+    return counts
