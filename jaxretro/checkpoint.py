@@ -131,7 +131,9 @@ def _read_description(path: Path) -> Description:
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged, or is not from jaxretro") from None
     if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxretro")
+        raise InputError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxretro"
+        )
     return parse(Description, values, path)
 
 

@@ -1,5 +1,6 @@
 """Ensemble forecasts, whole or in chunks."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -61,8 +62,7 @@ def stream(
     `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, and at most 64 frames.
     """
     observation, members, (key, noise) = _prepare(sim, history, steps, members, key, noise)
-    if chunk is None:
-        chunk = int(np.clip(_CHUNK_VALUES // (members * observation.fields[0].size), 1, _CHUNK_FRAMES))
+    chunk = default_chunk(members, observation.fields.shape[1:]) if chunk is None else chunk
     _require_count("chunk", chunk)
     size = _calls(sim, chunk) * sim.frames_per_call
 
@@ -74,6 +74,10 @@ def stream(
             yield frames
 
     return chunks()  # not a generator itself, so that bad arguments are refused at the call
+
+
+def default_chunk(members: int, frame_shape: tuple[int, ...]) -> int:
+    return min(max(_CHUNK_VALUES // (members * math.prod(frame_shape)), 1), _CHUNK_FRAMES)
 
 
 def _prepare(
@@ -113,7 +117,9 @@ def _check_noise(noise: PyTree, one_call: PyTree, calls: int) -> None:
     )
     if not fits:
         wanted = jax.tree.map(lambda leaf: (calls, *leaf.shape), one_call)
-        raise InputError(f"noise must have shape {wanted} (network call, member, ...); got {jax.tree.map(np.shape, noise)}")
+        raise InputError(
+            f"noise must have shape {wanted} (network call, member, ...); got {jax.tree.map(np.shape, noise)}"
+        )
 
 
 def _calls(sim: Simulator, frames: int) -> int:

@@ -119,4 +119,6 @@ def blank_branch(sim: Sim, config: NoiseConfig | None) -> Sim:
     """The shapes of `sim` with the branch that `config` describes, if any: a model to fill from a file."""
     if config is None:
         return sim
-    return jax.eval_shape(lambda sim: retrofit(sim, key=jax.random.key(0), features=config.features, blocks=config.blocks), sim)
+    return jax.eval_shape(
+        lambda sim: retrofit(sim, key=jax.random.key(0), features=config.features, blocks=config.blocks), sim
+    )

@@ -2,16 +2,21 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from jaxretro.errors import InputError
+from jaxretro.files import staged
 
 T = TypeVar("T")
+Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -45,6 +50,28 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold `key: value` lines")
     return values
+
+
+def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
+    with staged(path) as draft:
+        draft.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
+
+
+def shipped(name: str) -> dict[str, Any]:
+    """The contents of `configs/<name>.yaml`."""
+    return yaml.safe_load(files("jaxretro.configs").joinpath(f"{name}.yaml").read_bytes())
+
+
+def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
+    """Applies `key=value` assignments, in which dots reach into sections."""
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise InputError(f"expected key=value, got {assignment!r}")
+    try:
+        merged: Any = OmegaConf.to_container(OmegaConf.merge(dict(values), OmegaConf.from_dotlist(list(assignments))))
+    except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
+        raise InputError(f"cannot apply {' '.join(assignments)}: {str(error).splitlines()[0]}") from None
+    return merged
 
 
 def _describe(cls: type, problem: Mapping[str, Any]) -> str:

@@ -14,7 +14,9 @@ Group = Literal["backbone", "new", "frozen"]
 def named_arrays(module: nnx.Module) -> Arrays:
     """Every array of the module under a dotted name, such as `transformer.blocks.qkv.kernel`."""
     variables, _ = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(leaf)[0] for path, leaf in variables}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(leaf)[0] for path, leaf in variables
+    }
 
 
 def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:

@@ -52,7 +52,9 @@ def layer(
 
 def to_torch(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
     """Our arrays, or their gradients, under PyTorch's keys and in its layouts."""
-    return {key: tensor for row in table for key, tensor in zip(row.keys, row.backward(arrays[row.target]), strict=True)}
+    return {
+        key: tensor for row in table for key, tensor in zip(row.keys, row.backward(arrays[row.target]), strict=True)
+    }
 
 
 def check_keys(table: Sequence[Row], state: Mapping[str, np.ndarray], shapes: Arrays, source: object) -> None:

@@ -16,7 +16,9 @@ def read_state_dict(path: Path, nested_under: str) -> dict[str, np.ndarray]:
     try:
         import torch
     except ModuleNotFoundError:
-        raise InputError("converting needs PyTorch: install jaxretro's `convert` extra, or `pip install torch`") from None
+        raise InputError(
+            "converting needs PyTorch: install jaxretro's `convert` extra, or `pip install torch`"
+        ) from None
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     try:

@@ -67,5 +67,7 @@ class StoredFields(Stored):
         values = values.reshape(*self.shape[: -1 - len(field.grid)], *field.grid, len(field.channels))
         if not (finite := np.isfinite(values)).all():
             first = "" if self.frames is None else f", first at frame {self.frames[np.argwhere(~finite)[0, 0]]}"
-            raise InputError(f"{self.file.path}: {field.name} has non-finite values in trajectory {self.trajectory}{first}")
+            raise InputError(
+                f"{self.file.path}: {field.name} has non-finite values in trajectory {self.trajectory}{first}"
+            )
         return values

@@ -17,7 +17,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from jaxretro.data.statistics import write_statistics
 from jaxretro.data.writer import write_well_file
 from jaxretro.files import require_free, staged
-from jaxretro.settings import settings
+from jaxretro.progress import progress_bar
+from jaxretro.settings import Seed, settings
 from jaxretro.trajectory import Boundary
 
 EXTENT = 2 * math.pi
@@ -25,7 +26,7 @@ REYNOLDS = 100.0
 SOLVER_POINTS = 64
 SOLVER_STEP = 0.02
 FRAME_INTERVAL = 0.5
-SPIN_UP_FRAMES = 30
+SPIN_UP_FRAMES = 20
 _TRAJECTORIES_PER_FILE = 8
 
 
@@ -36,10 +37,10 @@ class KolmogorovConfig:
     train: PositiveInt = 32
     valid: NonNegativeInt = 8
     test: NonNegativeInt = 32
-    frames: PositiveInt = 128
+    frames: PositiveInt = 160
     test_frames: PositiveInt = 21
     grid: PositiveInt = 32
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
 
     def __post_init__(self) -> None:
         if self.grid not in (4, 8, 16, 32):
@@ -55,7 +56,8 @@ def simulate_kolmogorov(path: Path, config: KolmogorovConfig) -> None:
         "valid": (config.valid, config.test_frames),
         "test": (config.test, config.test_frames),
     }
-    with staged(path) as draft:
+    with staged(path) as draft, progress_bar() as progress:
+        bar = progress.add_task("simulating", total=config.train + config.valid + config.test)
         for number, (split, (trajectories, frames)) in enumerate(splits.items()):
             keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), number), trajectories)
             for first in range(0, trajectories, _TRAJECTORIES_PER_FILE):
@@ -69,12 +71,15 @@ def simulate_kolmogorov(path: Path, config: KolmogorovConfig) -> None:
                     boundaries=((Boundary.PERIODIC, Boundary.PERIODIC),) * 2,
                     scalars={"Reynolds": REYNOLDS},
                 )
+                progress.advance(bar, len(vorticity))
         write_statistics(draft)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _solve(keys: Key[Array, " trajectory"], frames: int, grid: int) -> Float[Array, "trajectory time x y"]:
-    stepper = exponax.stepper.KolmogorovFlowVorticity(2, EXTENT, SOLVER_POINTS, SOLVER_STEP, diffusivity=1 / REYNOLDS)
+    stepper = exponax.stepper.KolmogorovFlowVorticity(
+        2, EXTENT, SOLVER_POINTS, SOLVER_STEP, diffusivity=1 / REYNOLDS, order=3
+    )
     next_frame = exponax.RepeatedStepper(stepper, round(FRAME_INTERVAL / SOLVER_STEP))
     random_start = exponax.ic.RandomTruncatedFourierSeries(2, cutoff=5)
 

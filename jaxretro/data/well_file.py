@@ -101,7 +101,9 @@ def _scan(file: h5py.File, path: Path) -> WellFile:
         boundaries=_scan_boundaries(file, list(coordinates), path),
         fields=fields,
         scalars={name: _per_trajectory(scalars[name], trajectories) for name in scalars if not varies[name]},
-        varying_scalars={name: _per_trajectory(scalars[name], trajectories, frames) for name in scalars if varies[name]},
+        varying_scalars={
+            name: _per_trajectory(scalars[name], trajectories, frames) for name in scalars if varies[name]
+        },
     )
 
 

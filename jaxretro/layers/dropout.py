@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float, Key, UInt32
 
 
-def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None) -> Float[Array, "batch *rest"]:
+def dropout(
+    x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None
+) -> Float[Array, "batch *rest"]:
     """Without keys, nothing is dropped."""
     if keys is None or rate == 0:
         return x

@@ -89,6 +89,7 @@ class Conv(Linear):
 
 
 import os
+
 PATCH_MIN = int(os.environ.get("PATCH_MIN", 512))
 
 

@@ -6,7 +6,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 
-def standardise(x: Float[Array, "*shape"], eps: float | Float[Array, ""] = 1e-5, ddof: int = 0) -> Float[Array, "*shape"]:
+def standardise(
+    x: Float[Array, "*shape"], eps: float | Float[Array, ""] = 1e-5, ddof: int = 0
+) -> Float[Array, "*shape"]:
     centred = x - _sum(x) / x.shape[-1]
     return centred * lax.rsqrt(_sum(centred**2) / (x.shape[-1] - ddof) + eps)
 

@@ -20,6 +20,6 @@ def rotate(
     sin: Float[Array, "token head width//2"],
 ) -> Float[Array, "batch token head width"]:
     """Rotary positions. Entry i pairs with entry i + width/2, which keeps memory access contiguous."""
-    first, second = jnp.split(x, 2, axis=-1)
-    cos, sin = cos[None], sin[None]
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    cos, sin = jnp.stack([cos, cos], axis=-2)[None], jnp.stack([-sin, sin], axis=-2)[None]
+    return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape)

@@ -72,7 +72,9 @@ def _value_and_slopes(
         start = jnp.minimum(index * size, points - size)  # the last block overlaps the one before
         block = [lax.dynamic_slice_in_dim(array, start, size, axis=-1) for array in (forecast, truth)]
         scored = _score_block(*lax.optimization_barrier(block))
-        return jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, -1), results, scored)
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, -1), results, scored
+        )
 
     return lax.fori_loop(0, -(-points // size), fill, (jnp.zeros_like(forecast[0]), jnp.zeros_like(forecast)))
 

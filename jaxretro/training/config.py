@@ -1,22 +1,14 @@
-"""Training settings, and the paper's defaults for a retrofit."""
+"""Training settings."""
 
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatch
-from importlib.resources import files
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxretro.errors import InputError
 from jaxretro.layers.precision import Precision
-from jaxretro.noise import NoiseConfig
-from jaxretro.settings import parse, settings
+from jaxretro.settings import Seed, parse, settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 @settings
@@ -55,35 +47,6 @@ class TrainConfig:
             raise ValueError(f"warmup ({self.warmup}) and cooldown ({self.cooldown}) exceed epochs ({self.epochs})")
         if self.cooldown and self.schedule == "cosine":
             raise ValueError("cooldown belongs to the inverse_sqrt schedule; the cosine has none")
-
-
-@settings
-class RetrofitConfig(TrainConfig):
-    noise: NoiseConfig = NoiseConfig()  # noqa: RUF009
-
-
-def shipped(name: str) -> dict[str, Any]:
-    """The contents of `configs/<name>.yaml`."""
-    return yaml.safe_load(files("jaxretro.configs").joinpath(f"{name}.yaml").read_bytes())
-
-
-def retrofit_defaults(family: str, dataset_name: str) -> dict[str, Any]:
-    """The paper's settings for a family on a dataset."""
-    table = shipped(f"retrofit/{family}")
-    rows = [row for pattern, row in table.pop("datasets").items() if fnmatch(dataset_name, pattern)]
-    return table | (rows[0] if rows else {})
-
-
-def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
-    """Applies `key=value` assignments, in which dots reach into sections."""
-    for assignment in assignments:
-        if "=" not in assignment:
-            raise InputError(f"expected key=value, got {assignment!r}")
-    try:
-        merged: Any = OmegaConf.to_container(OmegaConf.merge(dict(values), OmegaConf.from_dotlist(list(assignments))))
-    except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
-        raise InputError(f"cannot apply {' '.join(assignments)}: {str(error).splitlines()[0]}") from None
-    return merged
 
 
 def as_config(config: TrainConfig | Mapping[str, Any]) -> TrainConfig:

@@ -104,7 +104,12 @@ def _precision(sim: Simulator, loss: WindowLoss, windows: Windows, config: Train
 
 
 def _run(
-    trainer: Trainer, state: TrainState, steps: range, windows: Windows, held_out: Windows | None, folder: RunFolder | None
+    trainer: Trainer,
+    state: TrainState,
+    steps: range,
+    windows: Windows,
+    held_out: Windows | None,
+    folder: RunFolder | None,
 ) -> TrainState:
     config = trainer.config
     pending: deque[tuple[int, Metrics, dict[str, float]]] = deque()

@@ -11,12 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import yaml
 
 from jaxretro import checkpoint
 from jaxretro.errors import InputError
 from jaxretro.files import PARTIAL_PREFIX, require_free, staged
-from jaxretro.settings import read_yaml, unparse
+from jaxretro.settings import read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.optimizer import named_moments, with_moments
@@ -32,7 +31,10 @@ class RunFolder:
     def __init__(self, path: Path, config: TrainConfig, sim: Simulator, data: Sequence[Trajectory]) -> None:
         """Refuses a folder that holds anything but the same run. Writes nothing yet."""
         self.path, self.config = path, config
-        self.record = unparse(config) | {"start_checksum": _checksum_weights(sim), "data_checksum": _checksum_data(data)}
+        self.record = unparse(config) | {
+            "start_checksum": _checksum_weights(sim),
+            "data_checksum": _checksum_data(data),
+        }
         self.step = max(checkpoint.saved_steps(path), default=0)
         stored = read_yaml(path / "config.yaml") if (path / "config.yaml").is_file() else {}
         if "start_checksum" not in stored:
@@ -46,9 +48,7 @@ class RunFolder:
 
     def begin(self, sim: Simulator) -> None:
         """Records the settings, and drops what an interrupted run wrote after its last checkpoint."""
-        with staged(self.path / "config.yaml") as draft:
-            record = self.record | {"chosen_precision": sim.precision}
-            draft.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
+        write_yaml(self.path / "config.yaml", self.record | {"chosen_precision": sim.precision})
         with (self.path / "metrics.jsonl").open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(file.readline()) for _ in range(self.step)))

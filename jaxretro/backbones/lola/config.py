@@ -80,7 +80,7 @@ class LolaConfig:
     transformer: TransformerConfig
     autoencoder: AutoencoderConfig | None = None
     label: LabelConfig | None = None
-    mask: MaskConfig = MaskConfig()  # noqa: RUF009
+    mask: MaskConfig = MaskConfig()
     window: PositiveInt = 5
     context: PositiveInt = 1
 

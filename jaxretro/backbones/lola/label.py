@@ -20,7 +20,9 @@ def read_label(config: LabelConfig, trajectory: Trajectory) -> Float[np.ndarray 
     for name, value in scalars:
         logged = name.lower() in config.logged
         if xp is np and not (np.isfinite(value) and (value > 0 or not logged)):
-            raise InputError(f"{trajectory.source}: {name} is {value}, but must be {'positive' if logged else 'finite'}")
+            raise InputError(
+                f"{trajectory.source}: {name} is {value}, but must be {'positive' if logged else 'finite'}"
+            )
         values.append(xp.log(value) if logged else value)
     return xp.array([*values, *np.ravel(trajectory.boundaries)], np.float32)
 
@@ -35,5 +37,7 @@ def _scalar_names(config: LabelConfig, trajectory: Trajectory) -> list[str]:
         return list(trajectory.scalars)
     spelling = {name.lower(): name for name in trajectory.scalars}
     if missing := [name for name in config.scalars if name.lower() not in spelling]:
-        raise InputError(f"{trajectory.source} lacks the scalars {listing(missing)}; it has {listing(trajectory.scalars)}")
+        raise InputError(
+            f"{trajectory.source} lacks the scalars {listing(missing)}; it has {listing(trajectory.scalars)}"
+        )
     return [name if name in trajectory.scalars else spelling[name.lower()] for name in config.scalars]

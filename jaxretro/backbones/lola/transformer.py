@@ -113,7 +113,9 @@ class Transformer(nnx.Module):
     def tables(self, window_shape: tuple[int, ...], label: Float[Array, "batch feature"] | None) -> Tables:
         """`window_shape` is `(time, *space)`."""
         coordinates = grid_coordinates(tuple(n // p for n, p in zip(window_shape, self.config.patch, strict=True)))
-        positions = self.embed_positions(sine_encoding(coordinates, self.frequencies[...]).reshape(len(coordinates), -1))
+        positions = self.embed_positions(
+            sine_encoding(coordinates, self.frequencies[...]).reshape(len(coordinates), -1)
+        )
         rotation = None
         if self.rotary is not None:
             angles = jnp.einsum("ta,bap->btp", coordinates, self.rotary[...], precision=lax.Precision.HIGHEST)

@@ -1,0 +1,3 @@
+from jaxretro.cli import main
+
+main()

@@ -1,0 +1,24 @@
+"""The command line. It parses and prints; the work is done elsewhere."""
+
+import logging
+import sys
+
+from jaxretro.cli.commands import app
+from jaxretro.errors import DivergenceError, InputError
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up at each message, since a progress bar redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("jaxretro")
+    log.handlers, log.propagate = [_StandardError()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="jaxretro")
+    except (InputError, DivergenceError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,179 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from jaxretro.errors import InputError
+
+app = typer.Typer(
+    help="Retrofit deterministic PDE simulators into calibrated ensemble models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Checkpoint = Annotated[Path, Argument(help="A checkpoint, or a run folder for its latest.")]
+Data = Annotated[Path, Argument(help="A Well dataset's folder, or one file.")]
+Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Other settings.")]
+Split = Annotated[str | None, Option(help="train, valid or test. [default: test, where there are splits]")]
+Start = Annotated[int | None, Option(min=1, help="Frames given. [default: as few as possible]")]
+Steps = Annotated[int | None, Option(min=1, help="Frames to predict. [default: to the trajectory's end]")]
+Seed = Annotated[int, Option(min=0, max=10**8)]
+Precision = Annotated[Literal["float32", "highest", "mixed"] | None, Option(help="[default: the checkpoint's]")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+
+
+@app.command()
+def demo(
+    assignments: Assignments = None,
+    out: Annotated[Path, Option(help="The folder for data, runs and report.")] = Path("jaxretro-demo"),
+    seed: Seed = 0,
+) -> None:
+    """Run the whole method on simulated turbulence.
+
+    It takes a few minutes on a CPU, and downloads nothing. The same command again resumes.
+    """
+    from jaxretro.cli.printing import print_summary
+    from jaxretro.demo import run_demo
+
+    evaluation = run_demo(out, seed, assignments or [])
+    print_summary(evaluation)
+    for baseline in ("finetuned", "climatology"):
+        print(
+            f"CRPS of retrofitted against {baseline}: {-evaluation.improvement('retrofitted', baseline).median:+.0f}%"
+        )
+    print(f"Report: {out / 'report' / 'report.html'}")
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, Argument(help="A Lola run folder, or a weight file in one.")],
+    out: Annotated[Path, Argument(help="The checkpoint folder to write.")],
+    autoencoder: Annotated[Path | None, Option(help="The autoencoder's run folder, if it is not inside.")] = None,
+    context: Annotated[int, Option(min=1, help="Frames of each window that a rollout gives.")] = 1,
+    overwrite: Overwrite = False,
+) -> None:
+    """Convert a PyTorch checkpoint."""
+    from jaxretro import checkpoint, converters
+    from jaxretro.weights import count_parameters
+
+    checkpoint.require_writable(out, overwrite)
+    sim = converters.convert(source, autoencoder=autoencoder, context=context)
+    checkpoint.save(sim, out, overwrite=overwrite)
+    counts = count_parameters(sim)
+    print(
+        f"Wrote {out}: {sim.family} for {', '.join(sim.names)}, with {counts['backbone']:,} parameters in the backbone, "
+        f"{counts['new']:,} in the noise branch and {counts['frozen']:,} frozen"
+    )
+
+
+@app.command()
+def retrofit(
+    checkpoint: Checkpoint,
+    data: Data,
+    out: Annotated[Path, Option(help="The run folder.")],
+    assignments: Assignments = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
+    batch: Annotated[int | None, Option(help="Windows per step, over all devices.")] = None,
+    members: Annotated[int | None, Option(help="Members per window.")] = None,
+    seed: Annotated[int | None, Option()] = None,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+) -> None:
+    """Add a noise branch and fine-tune on the fair CRPS.
+
+    The defaults are the paper's for the checkpoint's family. The same command again resumes.
+    """
+    from jaxretro.training.recipe import run_retrofit
+
+    options = {"steps": steps, "batch": batch, "members": members, "seed": seed, "save_every": save_every}
+    given = [f"{key}={value}" for key, value in options.items() if value is not None]
+    run_retrofit(checkpoint, data, out, given + (assignments or []))
+    print(f"Finished {out}")
+
+
+@app.command()
+def rollout(
+    checkpoint: Checkpoint,
+    data: Data,
+    out: Annotated[Path, Option(help="The NetCDF file to write.")],
+    split: Split = None,
+    trajectory: Annotated[int, Option(min=0, help="Which trajectory to start from.")] = 0,
+    start: Start = None,
+    steps: Steps = None,
+    members: Annotated[int | None, Option(min=1, help="[default: 16, or 1 for a deterministic model]")] = None,
+    seed: Seed = 0,
+    precision: Precision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write an ensemble forecast that xarray opens."""
+    from jaxretro.checkpoint import load
+    from jaxretro.compilation import cache_compilations
+    from jaxretro.data.well import open_preferring
+    from jaxretro.forecast_file import require_writable, write_forecast
+
+    require_writable(out, overwrite)
+    dataset = open_preferring(data, split, default="test")
+    if trajectory >= len(dataset):
+        raise InputError(f"there is no trajectory {trajectory}: {data} has {len(dataset)}, counted from 0")
+    cache_compilations()
+    sim = load(checkpoint)
+    sim = sim.with_precision(precision or sim.precision)
+    members, steps = write_forecast(sim, dataset[trajectory], out, start=start, steps=steps, members=members, seed=seed)
+    print(f"Wrote {out}: {members} members, {steps} frames")
+
+
+@app.command()
+def evaluate(
+    checkpoints: Annotated[list[Path], Argument(help="Checkpoints or run folders.")],
+    data: Annotated[Path, Option(help="A Well dataset's folder, or one file.")],
+    out: Annotated[Path, Option(help="The report folder.")],
+    split: Split = None,
+    trajectories: Annotated[int | None, Option(min=1, help="Score only the first so many.")] = None,
+    start: Start = None,
+    steps: Steps = None,
+    members: Annotated[int, Option(min=2, help="The size of each ensemble.")] = 16,
+    seed: Seed = 0,
+    precision: Precision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score models beside persistence and climatology."""
+    from jaxretro.cli.printing import print_summary
+    from jaxretro.evaluation.job import run_evaluation
+
+    evaluation = run_evaluation(
+        checkpoints,
+        data,
+        out,
+        split=split,
+        trajectories=trajectories,
+        precision=precision,
+        overwrite=overwrite,
+        members=members,
+        start=start,
+        steps=steps,
+        seed=seed,
+    )
+    print_summary(evaluation)
+    print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def simulate(
+    name: Annotated[Literal["kolmogorov"], Argument(help="The system.")],
+    out: Annotated[Path, Argument(help="The dataset folder to write.")],
+    assignments: Assignments = None,
+    seed: Seed = 0,
+) -> None:
+    """Generate a small dataset in The Well's format.
+
+    Settings: train, valid and test (trajectories), frames, test_frames and grid.
+    """
+    from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
+    from jaxretro.settings import override, parse
+
+    simulate_kolmogorov(out, parse(KolmogorovConfig, override({"seed": seed}, assignments or []), name))
+    print(f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""Scoring simulators over a dataset, and the report."""

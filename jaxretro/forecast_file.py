@@ -1,0 +1,80 @@
+"""Streaming a forecast into a NetCDF file that `xarray.open_dataset` opens."""
+
+import logging
+from pathlib import Path
+
+import h5netcdf
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxretro.errors import InputError
+from jaxretro.files import staged
+from jaxretro.forecast import stream
+from jaxretro.progress import progress_bar
+from jaxretro.simulator import Simulator
+from jaxretro.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+
+def require_writable(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name the file to write")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists; choose another path, or ask to overwrite it")
+
+
+def write_forecast(
+    sim: Simulator,
+    trajectory: Trajectory,
+    path: Path,
+    *,
+    start: int | None,
+    steps: int | None,
+    members: int | None,
+    seed: int,
+) -> tuple[int, int]:
+    """Forecasts from `trajectory[:start]`, one variable `(member, time, *space)` per channel.
+
+    By default it starts as early as it can and runs to the trajectory's end. Returns the members and steps written.
+    """
+    start = start or sim.span(sim.history_length)
+    if start > len(trajectory):
+        raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")
+    steps = steps or (len(trajectory) - start) // sim.time_stride
+    if not steps:
+        raise InputError(f"{trajectory.source} ends after the {start} frames given; say how many steps to forecast")
+    members = members or (16 if sim.is_probabilistic else 1)
+    chunks = stream(sim, trajectory[:start], steps, members=members, key=jax.random.key(seed))
+    frames = start - 1 + sim.time_stride * np.arange(1, steps + 1)
+    coordinates = {"member": np.arange(members), "time": _times(trajectory, frames), **trajectory.coordinates}
+
+    with staged(path) as draft, h5netcdf.File(draft, "w") as file, progress_bar() as progress:
+        file.attrs.update(source=trajectory.source, start=start, seed=seed, precision=sim.precision)
+        file.dimensions = {name: len(values) for name, values in coordinates.items()}
+        for name, values in coordinates.items():
+            file.create_variable(name, (name,), data=values)
+        file.create_variable("frame", ("time",), data=frames)
+        variables = [file.create_variable(name, tuple(coordinates), np.float32) for name in sim.names]
+        for variable in variables:
+            variable.attrs["coordinates"] = "frame"
+        bar, done, finite = progress.add_task("forecast", total=steps), 0, True
+        for chunk in map(np.asarray, chunks):
+            for channel, variable in enumerate(variables):
+                variable[:, done : done + chunk.shape[1]] = chunk[..., channel]
+            if finite and not (finite := bool(np.isfinite(chunk).all())):
+                first = done + 1 + np.nonzero(~np.isfinite(chunk))[1].min()
+                log.warning("The forecast has non-finite values, first at step %d", first)
+            done += chunk.shape[1]
+            progress.update(bar, completed=done)
+    return members, steps
+
+
+def _times(trajectory: Trajectory, frames: Int[np.ndarray, " time"]) -> Float[np.ndarray, " time"]:
+    """The data's times, continued past its end at its last interval. Without two times to go by, frame numbers."""
+    times = trajectory.time
+    if times is None or len(times) < 2:
+        return frames.astype(np.float64)
+    inside = np.minimum(frames, len(times) - 1)
+    return times[inside] + (frames - inside) * (times[-1] - times[-2])

@@ -1,0 +1,30 @@
+import os
+import tempfile
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+# Swapped batch, member and time axes would otherwise broadcast without complaint.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tests share a compilation cache with the commands that they start, and leave the user's alone.
+_cache = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+jax.config.update("jax_compilation_cache_dir", _cache.name)
+
+
+@pytest.fixture(scope="session")
+def cases():
+    from helpers import LolaCase
+
+    return {name: LolaCase(name) for name in ("rb_deterministic", "rb_crps", "euler_deterministic")}
+
+
+@pytest.fixture(scope="session")
+def deterministic(cases):
+    return cases["rb_deterministic"]
+
+
+@pytest.fixture(scope="session")
+def probabilistic(cases):
+    return cases["rb_crps"]

@@ -1,0 +1,26 @@
+steps: 4
+batch: 2
+members: 2
+accumulation: 1
+seed: 0
+objective: crps
+precision: highest
+backbone_rate: 0.0001
+noise_rate: 0.0003
+betas:
+- 0.9
+- 0.99
+eps: 1.0e-08
+weight_decay: 0.0
+clip: 1.0
+schedule: cosine
+epochs: 100
+warmup: 10
+cooldown: 0
+save_every: 2
+keep: 2
+validate_every: 500
+validation_batches: 8
+start_checksum: ac9596c3
+data_checksum: 62904b88
+chosen_precision: highest

@@ -1,0 +1,77 @@
+from functools import cached_property
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxretro
+from jaxretro.binding import Binding, Channel
+from jaxretro.converters import convert
+from jaxretro.layers.linear import Linear
+from jaxretro.simulator import Prediction
+
+DATA = Path(__file__).parent / "data"
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def as_vector(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+class LolaCase:
+    def __init__(self, name):
+        self.folder = DATA / "lola" / name
+        self.run = self.folder / "run"
+        self.file = self.folder / "data.hdf5"
+        self.expected = dict(np.load(self.folder / "expected.npz"))
+        self.data = jaxretro.open_well(self.file)
+        self.history = self.data[0][:1]
+
+    @cached_property
+    def sim(self):
+        return convert(self.run).with_precision("highest")
+
+
+class Extrapolator(jaxretro.Simulator):
+    """A user's own model: two frames in, one increment out. It compiles in a moment, and shares no code with Lola."""
+
+    def __init__(self, names=("u",), time_stride=1, seed=0):
+        binding = Binding(channels=tuple(Channel(name=name) for name in names), time_stride=time_stride)
+        super().__init__(binding, history_length=2, frames_per_call=1, window_length=3)
+        rngs = nnx.Rngs(seed)
+        self.hidden = Linear(2 * len(names), 8, rngs)
+        self.modulation = jaxretro.Modulation(8, parts=2)
+        self.output = Linear(8, len(names), rngs, scale=0.1)
+
+    def encode(self, history):
+        return None, self.binding.normalise(history.fields)
+
+    def advance(self, context, state, noise):
+        hidden = self.hidden(jnp.concatenate([state[:, 0], state[:, 1]], axis=-1))
+        scale, shift = jnp.expand_dims(self.modulation(self.embed_noise(noise)), range(2, hidden.ndim))
+        frame = (state[:, 1] + self.output((1 + scale) * hidden + shift))[:, None]
+        return jnp.concatenate([state[:, 1:], frame], axis=1), frame
+
+    def predict(self, window, noise, keys, training):
+        frames = self.binding.normalise(window.fields)
+
+        def member(noise):
+            return self.advance(None, frames[:, :2], noise)[1]
+
+        forecast = member(None)[None] if noise is None else jax.vmap(member, in_axes=1)(noise)
+        return Prediction(forecast, frames[:, 2:], jnp.ones([1] * frames.ndim))
+
+
+def random_walks(count=4, frames=12, grid=(6,), names=("u",), seed=0):
+    """Each frame adds one random number to the whole grid."""
+    rng = np.random.default_rng(seed)
+    jumps = rng.normal(size=(count, frames, *[1] * len(grid), len(names)))
+    fields = rng.normal(size=(count, 1, *grid, len(names))) + jumps.cumsum(axis=1)
+    return [jaxretro.Trajectory(walk, names=names) for walk in fields]

@@ -1,0 +1,122 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+import yaml
+from helpers import relative_error
+
+import jaxretro
+from jaxretro.cli import main
+
+WITHOUT = """
+import sys
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name in {!r}:
+            raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, Absent())
+from jaxretro.cli import main
+main()
+"""
+
+
+def in_a_process(*arguments, without):
+    """Runs a command where the modules in `without` cannot be imported."""
+    code = WITHOUT.format(without)
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=environment, text=True, capture_output=True
+    )
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs a command here, and returns its error message or 0."""
+    log = jaxretro.cli.logging.getLogger("jaxretro")
+    for attribute in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, attribute, getattr(log, attribute))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxretro", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code
+
+    return run
+
+
+def summary(report):
+    rows = csv.DictReader((report / "summary.csv").read_text().splitlines())
+    return {(row["model"], row["metric"]): float(row["median"]) for row in rows}
+
+
+def losses(run):
+    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
+    base, run, data = tmp_path / "base", tmp_path / "run", deterministic.file
+    assert command("convert", deterministic.run, base) == 0
+    retrofit = ("retrofit", base, data, "--steps", 4, "--batch", 4, "noise.features=6", "noise_rate=1e-2")
+    assert command(*retrofit, "--out", run) == 0
+    assert yaml.safe_load((run / "config.yaml").read_text())["noise"]["features"] == 6
+
+    alone = in_a_process(*retrofit, "--out", tmp_path / "alone", without=("torch",))
+    assert (alone.returncode, "on 1 of 1 devices" in alone.stderr) == (0, True), alone.stderr
+    assert relative_error(losses(tmp_path / "alone"), losses(run)) < 1e-4
+
+    assert command("rollout", run, data, "--out", tmp_path / "f.nc", "--members", 3, "--steps", 14, "--start", 2) == 0
+    written, trajectory = xr.load_dataset(tmp_path / "f.nc"), deterministic.data[0]
+    expected = jaxretro.rollout(jaxretro.load(run), trajectory[:2], 14, members=3, key=jax.random.key(0))
+    assert written["buoyancy"].dims == ("member", "time", "x", "y")
+    assert relative_error(np.stack([written[name] for name in trajectory.names], axis=-1), expected) < 1e-5
+    np.testing.assert_allclose(written["time"], trajectory.time[0] + np.diff(trajectory.time)[0] * np.arange(2, 16))
+
+    assert command("evaluate", base, run, "--data", data, "--out", tmp_path / "report", "--members", 3) == 0
+    assert {model for model, _ in summary(tmp_path / "report")} == {"base", "run", "persistence", "climatology"}
+
+    for arguments, message in [
+        (("convert", deterministic.run, base), "already holds a checkpoint"),
+        (("rollout", run, data, "--out", tmp_path / "f.nc"), "already exists"),
+        (("rollout", run, data, "--out", tmp_path / "g.nc", "--trajectory", 9), "no trajectory 9"),
+        (("evaluate", base, "--data", data, "--out", tmp_path / "report"), "already holds a report"),
+        ((*retrofit, "--out", run, "--seed", 1), "its seed is 0, not 1"),
+        ((*retrofit, "--out", run, "stepz=1"), "did you mean steps"),
+        ((*retrofit, "--out", run, "steps"), "expected key=value"),
+        (("retrofit", deterministic.run, data, "--out", tmp_path / "new"), "jaxretro convert"),
+        (("simulate", "kolmogorov", tmp_path), "already exists"),
+        (("demo", "--out", tmp_path), "already exists"),
+    ]:
+        error = command(*arguments)
+        assert message in error
+        assert "\n" not in error
+
+
+def test_a_small_demo_runs_without_pytorch(tmp_path):
+    sizes = "data={train: 4, valid: 4, test: 4, frames: 12, test_frames: 12, grid: 16}"
+    result = in_a_process("demo", "--out", tmp_path, sizes, "base.steps=150", "retrofit.steps=50", without=("torch",))
+    assert result.returncode == 0, result.stderr
+    scores = summary(tmp_path / "report")
+    assert {model for model, _ in scores} == {"base", "finetuned", "retrofitted", "persistence", "climatology"}
+    assert scores["retrofitted", "crps"] < scores["finetuned", "crps"]
+    assert np.mean(losses(tmp_path / "base")[-10:]) < losses(tmp_path / "base")[0] / 2
+    stages = [yaml.safe_load((tmp_path / name / "config.yaml").read_text()) for name in ("finetuned", "retrofitted")]
+    assert len({stage["steps"] * stage["batch"] * stage["members"] for stage in stages}) == 1
+
+
+def test_help_imports_nothing_heavy():
+    assert "retrofit" in in_a_process("--help", without=("jax", "numpy")).stdout
+
+
+def test_converting_without_pytorch_says_what_to_install(deterministic, tmp_path):
+    result = in_a_process("convert", deterministic.run, tmp_path, without=("torch",))
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "pip install torch" in result.stderr
