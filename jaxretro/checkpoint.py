@@ -47,7 +47,7 @@ def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = Fals
 
 
 def load(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simulator:
-    """Opens a checkpoint, or a run folder's latest. A model of your own needs an instance, `like`, for its structure."""
+    """Opens a checkpoint, or a run folder's latest. A model of your own takes its structure from `like`."""
     folder = find_checkpoint(Path(path))
     description = _read_description(folder / DESCRIPTION)
     sim = _blank(description, folder) if like is None else shapes_of(like)

@@ -42,7 +42,7 @@ class DemoConfig:
 
 
 def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluation:
-    """Leaves `data`, the runs `base`, `finetuned` and `retrofitted`, and `report` in `out`. Finished stages are kept."""
+    """Leaves `data`, `report` and the runs `base`, `finetuned` and `retrofitted` in `out`, or resumes there."""
     seeds = [f"{stage}.seed={3 * seed + index}" for index, stage in enumerate(("data", "base", "retrofit"))]
     config = parse(DemoConfig, override(shipped("demo"), [*seeds, *assignments]), "demo")
     cls, config_type = FAMILIES[config.family]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.errors import InputError, listing
+from jaxretro.errors import InputError, by, listing
 
 
 class Boundary(IntEnum):
@@ -141,6 +141,13 @@ class Trajectory:
         )
         self.source = "the trajectory"
         return self
+
+
+def require_one_grid(trajectories: Sequence[Trajectory]) -> None:
+    first = trajectories[0]
+    for other in trajectories:
+        if other.grid != first.grid:
+            raise InputError(f"the grids differ: {first.source} has {by(first.grid)}, {other.source} {by(other.grid)}")
 
 
 def _as_float32(array: Any) -> Any:

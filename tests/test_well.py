@@ -217,7 +217,7 @@ def test_batches_follow_from_the_seed_and_the_step():
 
 def test_simulated_flow_is_a_well_dataset_with_distinct_trajectories(tmp_path):
     simulate_kolmogorov(tmp_path, KolmogorovConfig(train=2, valid=2, test=2, frames=5, test_frames=5, grid=16))
-    window, item = assert_reads_as_the_well(tmp_path)
+    _, item = assert_reads_as_the_well(tmp_path)
     np.testing.assert_array_equal(item["boundary_conditions"], 2)
     frames = np.stack([t.fields for split in ("train", "valid", "test") for t in open_well(tmp_path, split)])
     assert read_statistics(tmp_path)["std"]["vorticity"] == pytest.approx(frames[:2].std(), rel=1e-5)

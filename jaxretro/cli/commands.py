@@ -66,8 +66,8 @@ def convert(
     checkpoint.save(sim, out, overwrite=overwrite)
     counts = count_parameters(sim)
     print(
-        f"Wrote {out}: {sim.family} for {', '.join(sim.names)}, with {counts['backbone']:,} parameters in the backbone, "
-        f"{counts['new']:,} in the noise branch and {counts['frozen']:,} frozen"
+        f"Wrote {out}: {sim.family} for {', '.join(sim.names)}. Parameters: {counts['backbone']:,} in the backbone, "
+        f"{counts['new']:,} in the noise branch, {counts['frozen']:,} frozen"
     )
 
 

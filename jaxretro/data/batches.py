@@ -6,9 +6,9 @@ import grain
 import jax
 import numpy as np
 
-from jaxretro.errors import InputError, by
+from jaxretro.errors import InputError
 from jaxretro.simulator import Observation, Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.trajectory import Trajectory, require_one_grid
 
 _PREFETCHED_BATCHES = 4
 
@@ -21,16 +21,12 @@ class Windows:
         self.trajectories = list(data)
         if not self.trajectories:
             raise InputError("there are no trajectories to train on")
-        first = self.trajectories[0]
+        require_one_grid(self.trajectories)
         for trajectory in self.trajectories:
             sim.check(trajectory, sim.window_length)
-            if trajectory.grid != first.grid:
-                raise InputError(
-                    f"the grids differ: {first.source} has {by(first.grid)}, and {trajectory.source} {by(trajectory.grid)}"
-                )
         self.span = sim.span(sim.window_length)
         self.offsets = np.cumsum([0, *(len(trajectory) - self.span + 1 for trajectory in self.trajectories)])
-        sim.binding.check_values(np.asarray(self[0].fields), first.source)
+        sim.binding.check_values(np.asarray(self[0].fields), self.trajectories[0].source)
 
     def __len__(self) -> int:
         return int(self.offsets[-1])

@@ -4,6 +4,8 @@ The stored frames lack the small scales that steer the flow, so their future is 
 """
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +29,7 @@ SOLVER_POINTS = 64
 SOLVER_STEP = 0.02
 FRAME_INTERVAL = 0.5
 SPIN_UP_FRAMES = 20
-_TRAJECTORIES_PER_FILE = 8
+_TRAJECTORIES_PER_FILE = 16
 
 
 @settings
@@ -50,45 +52,49 @@ class KolmogorovConfig:
 def simulate_kolmogorov(path: Path, config: KolmogorovConfig) -> None:
     """Writes a dataset of vorticity with its statistics. Every trajectory has its own random start."""
     require_free(path)
-    points = (np.arange(config.grid) + 0.5) * EXTENT / config.grid
+    points = (np.arange(SOLVER_POINTS) * EXTENT / SOLVER_POINTS).reshape(config.grid, -1).mean(axis=1)
     splits = {
         "train": (config.train, config.frames),
         "valid": (config.valid, config.test_frames),
         "test": (config.test, config.test_frames),
     }
-    with staged(path) as draft, progress_bar() as progress:
-        bar = progress.add_task("simulating", total=config.train + config.valid + config.test)
+    total = config.train + config.valid + config.test
+    # One solve keeps about one core busy, so several run at once.
+    with staged(path) as draft, progress_bar() as progress, ThreadPoolExecutor(os.cpu_count()) as pool:
+        bar = progress.add_task("simulating", total=total)
         for number, (split, (trajectories, frames)) in enumerate(splits.items()):
-            keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), number), trajectories)
+            key = jax.random.fold_in(jax.random.key(config.seed), number)
             for first in range(0, trajectories, _TRAJECTORIES_PER_FILE):
-                vorticity = _solve(keys[first : first + _TRAJECTORIES_PER_FILE], frames, config.grid)
+                indices = range(trajectories)[first : first + _TRAJECTORIES_PER_FILE]
+                vorticity = np.stack(list(pool.map(partial(_trajectory, key, frames, config.grid), indices)))
                 write_well_file(
                     draft / "data" / split / f"kolmogorov_{first:05}.hdf5",
                     "kolmogorov",
-                    {"vorticity": np.asarray(vorticity)},
+                    {"vorticity": vorticity},
                     time=FRAME_INTERVAL * np.arange(frames),
                     coordinates={"x": points, "y": points},
                     boundaries=((Boundary.PERIODIC, Boundary.PERIODIC),) * 2,
                     scalars={"Reynolds": REYNOLDS},
                 )
-                progress.advance(bar, len(vorticity))
+                progress.advance(bar, len(indices))
         write_statistics(draft)
 
 
+def _trajectory(key: Key[Array, ""], frames: int, grid: int, index: int) -> Float[np.ndarray, "time x y"]:
+    return np.asarray(_solve(jax.random.fold_in(key, index), frames, grid))
+
+
 @partial(jax.jit, static_argnums=(1, 2))
-def _solve(keys: Key[Array, " trajectory"], frames: int, grid: int) -> Float[Array, "trajectory time x y"]:
+def _solve(key: Key[Array, ""], frames: int, grid: int) -> Float[Array, "time x y"]:
+    # Third order: at this step the second-order scheme blows up.
     stepper = exponax.stepper.KolmogorovFlowVorticity(
         2, EXTENT, SOLVER_POINTS, SOLVER_STEP, diffusivity=1 / REYNOLDS, order=3
     )
     next_frame = exponax.RepeatedStepper(stepper, round(FRAME_INTERVAL / SOLVER_STEP))
-    random_start = exponax.ic.RandomTruncatedFourierSeries(2, cutoff=5)
 
     def advance(vorticity: Array, _: None) -> tuple[Array, Array]:
         vorticity = next_frame(vorticity)
         return vorticity, reduce(vorticity, "1 (x i) (y j) -> x y", "mean", x=grid, y=grid)
 
-    def solve(key: Array) -> Array:
-        start = random_start(SOLVER_POINTS, key=key)
-        return jax.lax.scan(advance, start / start.std(), length=SPIN_UP_FRAMES + frames)[1][SPIN_UP_FRAMES:]
-
-    return jax.vmap(solve)(keys)
+    start = exponax.ic.RandomTruncatedFourierSeries(2, cutoff=5)(SOLVER_POINTS, key=key)
+    return jax.lax.scan(advance, start / start.std(), length=SPIN_UP_FRAMES + frames)[1][SPIN_UP_FRAMES:]

@@ -10,14 +10,14 @@ import xarray as xr
 from jaxtyping import Array, Float
 
 from jaxretro.binding import Binding
-from jaxretro.errors import InputError, by, listing
+from jaxretro.errors import InputError, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.evaluation.results import METRICS, REFERENCES, Evaluation
 from jaxretro.progress import progress_bar
 from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
 from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.trajectory import Trajectory, require_one_grid
 
 _SNAPSHOTS = 5
 
@@ -119,10 +119,7 @@ def _check(
             sim.check(trajectory[:start], sim.history_length)
     for trajectory in data + pool:
         binding.locate(trajectory)
-        if trajectory.grid != data[0].grid:
-            raise InputError(
-                f"the grids differ: {data[0].source} has {by(data[0].grid)}, and {trajectory.source} {by(trajectory.grid)}"
-            )
+    require_one_grid(data + pool)
 
 
 def _with_truth(

@@ -1,7 +1,6 @@
 """Applying a per-frame network to many frames in bounded memory."""
 
 import math
-import os
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Shaped
 from jaxretro.layers.precision import on_cpu
 
 # Grid points per chunk. A GPU needs many to be busy; a CPU is faster while activations are small.
-_CPU_POINTS = int(os.environ.get("CPU_POINTS", 2**18))
+_CPU_POINTS = 2**16
 _GPU_POINTS = 2**21
 
 

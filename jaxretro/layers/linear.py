@@ -14,6 +14,8 @@ from jaxretro.layers.precision import Product, bfloat16_matmul, lax_precision, o
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
 PRODUCT = "product"
+# From this width up, a CPU computes a convolution faster as its patches times a matrix.
+_CPU_PATCH_CHANNELS = 512
 
 
 class Linear(Product):
@@ -72,7 +74,7 @@ class Conv(Linear):
         x = x.astype(jnp.bfloat16 if self.is_bfloat16 else jnp.float32)
         if self.periodic:
             x, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], "wrap"), [(0, 0)] * len(taps)
-        if on_cpu() and inputs >= PATCH_MIN:
+        if on_cpu() and inputs >= _CPU_PATCH_CHANNELS:
             x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
             shifts = itertools.product(*map(range, taps))
             patches = [x[:, *(slice(i, i + n) for i, n in zip(shift, grid, strict=True))] for shift in shifts]
@@ -86,11 +88,6 @@ class Conv(Linear):
             dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
             precision=lax_precision(self.precision),
         )
-
-
-import os
-
-PATCH_MIN = int(os.environ.get("PATCH_MIN", 512))
 
 
 class Mlp(nnx.Module):

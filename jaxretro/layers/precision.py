@@ -52,6 +52,8 @@ def set_precision(module: Module, precision: Precision) -> Module:
 
 def cast_kernels(module: Module) -> Module:
     """A copy with kernels in the type that their products take, so that a loop does not cast them at every turn."""
+    if on_cpu():
+        return module  # there, XLA widens whatever a loop carries back to float32
     module = nnx.clone(module)
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, Product) and layer.is_bfloat16:
@@ -72,8 +74,9 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
     if on_cpu():
-        # XLA's CPU backend has no bfloat16 kernel for a transposed left operand; the barrier keeps the copy.
-        transposed = lax.optimization_barrier(x.astype(jnp.bfloat16).T)
+        # XLA's CPU backend has no bfloat16 kernel for a transposed left operand. Transposed as integers, the copy is
+        # really made and not folded back into the product.
+        transposed = x.astype(jnp.bfloat16).view(jnp.uint16).T.view(jnp.bfloat16)
         kernel_gradient = _dot(transposed, cotangent, (1, 0), kernel.dtype)
     else:
         kernel_gradient = _dot(x, cotangent, (0, 0), kernel.dtype)

@@ -37,7 +37,7 @@ def vrmse(forecast: Forecast, truth: Truth) -> Score:
 
 
 def spread_skill_ratio(forecast: Forecast, truth: Truth) -> Score:
-    """Spread over skill, times sqrt((M + 1) / M): near 1 for a calibrated ensemble, below 1 for an overconfident one."""
+    """Spread over skill, times sqrt((M + 1) / M): near 1 if calibrated, and below 1 if overconfident."""
     forecast, truth = as_ensemble(forecast, truth)
     members = len(forecast)
     return spread(forecast) / skill(forecast, truth) * ((members + 1) / members) ** 0.5

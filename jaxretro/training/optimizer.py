@@ -14,7 +14,7 @@ from jaxretro.weights import Arrays, Group
 
 
 def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:
-    """At the peak rates. The step scales its updates by `rate_factor`, so a skipped step does not shift the schedule."""
+    """At the peak rates. The step scales updates by `rate_factor`, so that skipping one shifts no schedule."""
 
     def adamw(rate: float) -> optax.GradientTransformation:
         return optax.adamw(rate, *config.betas, eps=config.eps, weight_decay=config.weight_decay)

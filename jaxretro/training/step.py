@@ -115,19 +115,22 @@ class Trainer:
         parts = self.config.accumulation
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.config.batch))
 
-        @partial(jax.shard_map, mesh=self.mesh, in_specs=(P(), P(SAMPLES)), out_specs=P())
+        @partial(jax.shard_map, mesh=self.mesh, in_specs=(P(), P(SAMPLES)), out_specs=P(SAMPLES))
         def on_each_device(weights: PyTree, samples: PyTree) -> PyTree:
             # Gradients of replicated weights would be summed over devices in every block of every micro-batch.
-            # Marked as varying they stay local, and cross the mesh once.
-            local = partial(measure, lax.pcast(weights, SAMPLES, to="varying"))
-            if parts == 1:
-                return lax.pmean(local(*samples), SAMPLES)
+            # Marked as varying they stay local, and cross the mesh once, in the mean below.
+            weights = lax.pcast(weights, SAMPLES, to="varying")
+
+            def local(samples: PyTree) -> PyTree:
+                return jax.tree.map(lambda result: result[None], measure(weights, *samples))
 
             def add(total: PyTree, part: PyTree) -> tuple[PyTree, None]:
-                return optax.tree.add_scale(total, 1 / parts, local(*part)), None
+                return optax.tree.add_scale(total, 1 / parts, local(part)), None
 
-            zeros = jax.tree.map(lambda result: jnp.zeros(result.shape), jax.eval_shape(local, *samples))
+            if parts == 1:
+                return local(samples)
+            zeros = jax.tree.map(lambda result: jnp.zeros(result.shape), jax.eval_shape(local, samples))
             micro_batches = jax.tree.map(lambda array: array.reshape(parts, -1, *array.shape[1:]), samples)
-            return lax.pmean(lax.scan(add, lax.pcast(zeros, SAMPLES, to="varying"), micro_batches)[0], SAMPLES)
+            return lax.scan(add, lax.pcast(zeros, SAMPLES, to="varying"), micro_batches)[0]
 
-        return on_each_device(weights, (batch, keys))
+        return jax.tree.map(lambda results: results.mean(axis=0), on_each_device(weights, (batch, keys)))
