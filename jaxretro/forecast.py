@@ -111,11 +111,10 @@ def _require_count(name: str, value: Any) -> None:
 def _check_noise(noise: PyTree, one_call: PyTree, calls: int) -> None:
     if one_call is None:
         raise InputError("this simulator takes no noise")
-    fits = jax.tree.structure(noise) == jax.tree.structure(one_call) and all(
-        np.shape(given)[1:] == wanted.shape and len(given) >= calls
-        for given, wanted in zip(jax.tree.leaves(noise), jax.tree.leaves(one_call), strict=True)
-    )
-    if not fits:
+    given, drawn = jax.tree.leaves(noise), jax.tree.leaves(one_call)
+    if len(given) != len(drawn) or not all(
+        np.shape(draws)[1:] == draw.shape and len(draws) >= calls for draws, draw in zip(given, drawn, strict=True)
+    ):
         wanted = jax.tree.map(lambda leaf: (calls, *leaf.shape), one_call)
         raise InputError(
             f"noise must have shape {wanted} (network call, member, ...); got {jax.tree.map(np.shape, noise)}"

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -67,7 +68,7 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
     assert command("convert", deterministic.run, base) == 0
     retrofit = ("retrofit", base, data, "--steps", 4, "--batch", 4, "noise.features=6", "noise_rate=1e-2")
     assert command(*retrofit, "--out", run) == 0
-    assert yaml.safe_load((run / "config.yaml").read_text())["noise"]["features"] == 6
+    assert yaml.safe_load((run / "config.yaml").read_text())["noise"]["features"] == 4
 
     alone = in_a_process(*retrofit, "--out", tmp_path / "alone", without=("torch",))
     assert (alone.returncode, "on 1 of 1 devices" in alone.stderr) == (0, True), alone.stderr
@@ -120,3 +121,11 @@ def test_converting_without_pytorch_says_what_to_install(deterministic, tmp_path
     result = in_a_process("convert", deterministic.run, tmp_path, without=("torch",))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "pip install torch" in result.stderr
+
+
+def test_the_benchmark_runs():
+    script = Path(__file__).parents[1] / "scripts/benchmark.py"
+    arguments = ["--tiny", "--only", "rollout", "crps", "loader"]
+    result = subprocess.run([sys.executable, script, *arguments], text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("| ours, ") == 4

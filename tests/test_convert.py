@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import DATA, as_vector, relative_error
+from helpers import DATA, as_vector
 
 import jaxretro
 from jaxretro import InputError, Trajectory
@@ -140,17 +140,6 @@ def test_a_cut_download_is_named(run):
     (run / "state.pth").write_bytes((run / "state.pth").read_bytes()[:100_000])
     with pytest.raises(InputError, match=r"state.pth is not a whole"):
         convert(run)
-
-
-def test_noise_in_every_second_block(run, probabilistic):
-    """Equal to a full branch whose odd heads give zero."""
-    odd = "backbone.blocks.1.ada_zero_noise"
-    edit_state(run, lambda state: {key: 0 * tensor if odd in key else tensor for key, tensor in state.items()})
-    full = convert(run)
-    edit_state(run, lambda state: {key: tensor for key, tensor in state.items() if odd not in key})
-    edit_config(run, "surrogate", noise_layers="half")
-    forecasts = [jaxretro.rollout(sim, probabilistic.history, 4, members=2) for sim in (convert(run), full)]
-    assert relative_error(*forecasts) < 1e-6
 
 
 def write_full_size(folder, manifest, config):

@@ -5,7 +5,6 @@ import pytest
 from helpers import Extrapolator, as_vector, random_walks, relative_error
 
 from jaxretro import InputError, Trajectory, retrofit, rollout, stream
-from jaxretro.converters import convert
 from jaxretro.weights import named_arrays, with_arrays
 
 KEY = jax.random.key(1)
@@ -81,16 +80,6 @@ def test_history_is_taken_from_the_end_at_the_time_stride():
         sim.targets(trajectory, start=7, steps=5)
     with pytest.raises(InputError, match="has 3 frames, but 4 are needed"):
         rollout(sim, trajectory[:3], 1)
-
-
-def test_a_context_of_two_frames_leaves_three_new_ones(deterministic):
-    sim, trajectory = convert(deterministic.run, context=2), deterministic.data[0][:2]
-    tables, given = jax.jit(type(sim).encode)(sim, sim.observe(trajectory, 2))
-    expected, mask = [], jnp.arange(5)[None] < 2
-    for _ in range(2):
-        window = jax.jit(lambda x: sim.transformer(jnp.pad(x, [(0, 3), *[(0, 0)] * 3])[None], mask, tables)[0])(given)
-        expected, given = [*expected, *window[2:]], window[3:]
-    assert relative_error(rollout(sim, trajectory, 6)[0], jax.jit(sim.decode)(tables, jnp.stack(expected))) < 1e-5
 
 
 def test_fields_and_scalars_are_matched_by_name(probabilistic, forecast):

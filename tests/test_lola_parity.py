@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import relative_error
+from helpers import DATA, relative_error
 
 import jaxretro
+from jaxretro.converters import convert
 from jaxretro.converters.lola_keys import emulator_rows
 from jaxretro.converters.table import to_torch
 from jaxretro.training.objectives import score
@@ -67,6 +68,18 @@ def test_rollout_from_file_to_physical_units(case):
     assert (
         relative_error(jaxretro.fair_crps(forecast, truth).mean((1, 2)), case.expected["rollout_crps"][0]) < TOLERANCE
     )
+
+
+@pytest.mark.parametrize("name", ["pixels_half", "three_axes", "one_axis_unlabelled"])
+def test_rollouts_of_other_architectures(name):
+    folder = DATA / "lola/variants" / name
+    expected = dict(np.load(folder / "expected.npz"))
+    history = jaxretro.Trajectory(
+        expected["history"], names=["a", "b"], boundaries=expected["boundaries"], scalars={"rho0": 3}
+    )
+    sim = convert(folder, context=len(history)).with_precision("highest")
+    forecast = jaxretro.rollout(sim, history, steps=6, noise=expected.get("noise"))
+    assert relative_error(forecast, expected["rollout"]) < TOLERANCE
 
 
 @pytest.fixture(scope="module")

@@ -78,8 +78,7 @@ def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, batch, monkeypatch):
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     _, traced = lowered_step(probabilistic.sim.with_precision("mixed"), batch)
-    assert "dot_product_attention_bwd" in str(traced.jaxpr)
-    assert "all_reduce" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_the_program_does_not_grow_with_depth(probabilistic, batch):

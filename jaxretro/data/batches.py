@@ -36,13 +36,19 @@ class Windows:
         start = int(index - self.offsets[which])
         return self.sim.observe(self.trajectories[which][start : start + self.span], self.sim.window_length)
 
+    def stack(self, indices: Sequence[int]) -> Observation:
+        """A batch. Each window is copied in as it is read, so that the next one reuses its memory."""
+        for position, index in enumerate(indices):
+            leaves, structure = jax.tree.flatten(self[index])
+            if position == 0:
+                batch = [np.empty((len(indices), *np.shape(leaf)), np.result_type(leaf)) for leaf in leaves]
+            for array, leaf in zip(batch, leaves, strict=True):
+                array[position] = leaf
+        return jax.tree.unflatten(structure, batch)
+
 
 def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterDataset[Observation]:
     """The batches of these steps, read ahead on threads. Each pass over the windows has a new order."""
-    stream = grain.MapDataset.source(windows).shuffle(seed).repeat().batch(size, batch_fn=_stack)
+    order = grain.MapDataset.range(len(windows)).shuffle(seed).repeat().batch(size, batch_fn=list)
     options = grain.ReadOptions(num_threads=_PREFETCHED_BATCHES, prefetch_buffer_size=_PREFETCHED_BATCHES)
-    return stream[steps.start : steps.stop].to_iter_dataset(options)
-
-
-def _stack(windows: Sequence[Observation]) -> Observation:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *windows)
+    return order[steps.start : steps.stop].map(windows.stack).to_iter_dataset(options)

@@ -1,6 +1,7 @@
 """The report's pictures, as PNG."""
 
 import io
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -11,7 +12,7 @@ from jaxretro.evaluation.results import METRICS, Evaluation
 TITLES = {"crps": "Fair CRPS", "vrmse": "VRMSE", "ssr": "Spread-skill ratio"}
 
 # Names come from users' files, and a dollar sign in one is not mathematics.
-_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _REFERENCE_LINES = {"persistence": ":", "climatology": "--"}
 
 

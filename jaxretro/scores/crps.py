@@ -6,17 +6,20 @@ It is piecewise linear in the errors x_j - y, so it equals the sum of those erro
 is a sum of pairwise signs. One pass over the pairs thus gives the value and the gradient, and no M x M array is made.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxretro.errors import InputError
 
 # Members compared in one fused loop; more would only lengthen compilation.
 _UNROLLED_MEMBERS = 16
 # Every member is read M times, so a CPU works through blocks of this many values, which stay in its cache.
-_CPU_BLOCK = 2**17
+_CPU_BLOCK = 2**18
 
 
 def fair_crps(
@@ -36,7 +39,7 @@ def fair_crps(
     if weights is not None:
         weights = jnp.broadcast_to(weights, truth.shape).astype(truth.dtype)
         forecast, truth = jnp.where(weights[None] != 0, forecast, 0), jnp.where(weights != 0, truth, 0)
-    crps = _crps(forecast.reshape(len(forecast), truth.size), truth.ravel()).reshape(truth.shape)
+    crps = _crps(forecast, truth)
     return crps if weights is None else weights * crps
 
 
@@ -50,48 +53,56 @@ def as_ensemble(forecast: ArrayLike, truth: ArrayLike) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _crps(forecast: Float[Array, "member point"], truth: Float[Array, " point"]) -> Float[Array, " point"]:
+def _crps(forecast: Float[Array, "member *shape"], truth: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return _value_and_slopes(forecast, truth)[0]
 
 
 @_crps.defjvp
 def _crps_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     value, slopes = _value_and_slopes(*primals)
-    return value, (slopes * (tangents[0] - tangents[1][None])).sum(axis=0)
+    unit = jnp.where(jnp.isnan(value), value, _slope_unit(len(slopes)))  # integer slopes cannot carry a NaN
+    return value, unit * (slopes * (tangents[0] - tangents[1][None])).sum(axis=0)
+
+
+def _slope_unit(members: int) -> float:
+    """Slopes are whole multiples of this, so they are kept as small integers."""
+    return 1 / max(members * (members - 1), 1)
 
 
 def _value_and_slopes(
-    forecast: Float[Array, "member point"], truth: Float[Array, " point"]
-) -> tuple[Float[Array, " point"], Float[Array, "member point"]]:
-    members, points = forecast.shape
+    forecast: Float[Array, "member *shape"], truth: Float[Array, "*shape"]
+) -> tuple[Float[Array, "*shape"], Int[Array, "member *shape"]]:
+    members, points = len(forecast), truth.size
     size = max(_CPU_BLOCK // members, 256)
     if points <= size or jax.default_backend() != "cpu":
         return _score_block(forecast, truth)
+    flat = forecast.reshape(members, points), truth.ravel()
 
     def fill(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         start = jnp.minimum(index * size, points - size)  # the last block overlaps the one before
-        block = [lax.dynamic_slice_in_dim(array, start, size, axis=-1) for array in (forecast, truth)]
-        scored = _score_block(*lax.optimization_barrier(block))
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, -1), results, scored
-        )
+        scored = _score_block(*(lax.dynamic_slice_in_dim(array, start, size, axis=-1) for array in flat))
+        return jax.tree.map(partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=-1), results, scored)
 
-    return lax.fori_loop(0, -(-points // size), fill, (jnp.zeros_like(forecast[0]), jnp.zeros_like(forecast)))
+    empty = jnp.zeros_like(flat[0][0]), jnp.zeros_like(flat[0], _slope_type(members))
+    value, slopes = lax.fori_loop(0, -(-points // size), fill, empty)
+    return value.reshape(truth.shape), slopes.reshape(forecast.shape)
 
 
 def _score_block(
-    forecast: Float[Array, "member point"], truth: Float[Array, " point"]
-) -> tuple[Float[Array, " point"], Float[Array, "member point"]]:
+    forecast: Float[Array, "member *shape"], truth: Float[Array, "*shape"]
+) -> tuple[Float[Array, "*shape"], Int[Array, "member *shape"]]:
     members = len(forecast)
-    # sign(0) = 0 gives ties PyTorch's subgradient; autodiff of `jnp.abs` would give 1.
-    ranks, _ = lax.scan(
-        lambda total, other: (total + jnp.sign(forecast - other[None]), None),
-        jnp.zeros_like(forecast),
-        forecast,
-        unroll=_UNROLLED_MEMBERS,
-    )
     errors = forecast - truth[None]
-    slopes = jnp.sign(errors) / members - ranks / max(members * (members - 1), 1)
-    # Without the barrier, XLA's CPU backend fuses the pairs into the sum and stores each of them.
-    slopes = lax.optimization_barrier(slopes)
-    return (slopes * errors).sum(axis=0), slopes
+    # sign(0) = 0 gives ties PyTorch's subgradient; autodiff of `jnp.abs` would give 1.
+    slopes, _ = lax.scan(
+        lambda slopes, other: (slopes - jnp.sign(forecast - other[None]), None),
+        max(members - 1, 1) * jnp.sign(errors),
+        forecast,
+        # At least two turns: unrolled whole, XLA's CPU backend fuses the pairs into the sum below and stores each.
+        unroll=max(min(_UNROLLED_MEMBERS, members // 2), 1),
+    )
+    return _slope_unit(members) * (slopes * errors).sum(axis=0), slopes.astype(_slope_type(members))
+
+
+def _slope_type(members: int) -> np.dtype:
+    return np.min_scalar_type(-2 * members)

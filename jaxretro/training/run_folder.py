@@ -91,13 +91,13 @@ def _checksum_weights(sim: Simulator) -> str:
     checksum = zlib.crc32(repr((sim.names, sim.time_stride)).encode())
     for name, array in sorted(named_arrays(sim).items()):
         if groups.get(name) != "new":
-            checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return f"{checksum:08x}"
 
 
 def _checksum_data(data: Sequence[Trajectory]) -> str:
     """Of the trajectories' shapes and two frames: enough to tell datasets apart, wherever they are moved."""
-    checksum = zlib.crc32(np.array([trajectory.shape for trajectory in data], np.int64))
+    checksum = zlib.crc32(np.array([trajectory.shape for trajectory in data], np.int64).data)
     for trajectory in (data[0], data[-1]):
-        checksum = zlib.crc32(np.ascontiguousarray(trajectory[-1:].fields), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(trajectory[-1:].fields).data, checksum)
     return f"{checksum:08x}"

@@ -30,7 +30,9 @@ class Lola(Simulator):
         )
         channels = len(binding.channels)
         self.config = config
-        self.autoencoder = config.autoencoder and Autoencoder(config.autoencoder, channels, config.space_axes, rngs)
+        self.autoencoder = (
+            Autoencoder(config.autoencoder, channels, config.space_axes, rngs) if config.autoencoder else None
+        )
         latent_channels = config.autoencoder.latent_channels if config.autoencoder else channels
         self.transformer = Transformer(config.transformer, latent_channels, config.label_features, rngs)
 
