@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
@@ -116,7 +115,7 @@ def read_arrays(folder: Path, like: Arrays) -> Arrays:
         raise InputError(f"{folder} is damaged or belongs to another model: {str(error)[:300]!r}") from error
     if wrong := [name for name in like if arrays[name].shape != like[name].shape]:
         raise InputError(f"{folder} belongs to another model: the shapes of {listing(wrong)} differ")
-    return {name: jnp.asarray(arrays.pop(name)) for name in like}
+    return {name: jax.device_put(arrays.pop(name)) for name in like}
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -203,11 +203,12 @@ def test_batches_follow_from_the_seed_and_the_step():
     data = [*random_walks(2, frames=9), *random_walks(1, frames=6, seed=1)]
     windows = Windows(Extrapolator(time_stride=2), data)
 
-    def read(seed, steps):
-        return np.stack([batch.fields for batch in batches(windows, 4, seed, steps)])
+    def read(seed, steps, size=4):
+        return np.stack([batch.fields for batch in batches(windows, size, seed, steps)])
 
     whole = read(0, range(6))
     np.testing.assert_array_equal(read(0, range(4, 6)), whole[4:])
+    np.testing.assert_array_equal(read(0, range(4), size=1)[:, 0], whole[0])
     assert not np.array_equal(read(1, range(6)), whole)
     every = {walk.fields[i : i + 5 : 2].tobytes() for walk in data for i in range(len(walk) - 4)}
     first, second = ([window.tobytes() for window in epoch] for epoch in whole.reshape(2, 12, 3, 6, 1))

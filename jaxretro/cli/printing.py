@@ -14,6 +14,6 @@ def print_summary(evaluation: "Evaluation") -> None:
     table = Table("model", "CRPS", "VRMSE", "spread / skill", box=None, pad_edge=False)
     for model in evaluation.models:
         table.add_row(model, *(cells.get((model, metric), "") for metric in ("crps", "vrmse", "ssr")))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    Console(width=200, markup=False, emoji=False, highlight=False).print(table)
     for model in filter(evaluation.diverged, evaluation.models):
         print(f"{model} gave non-finite values on {evaluation.diverged(model)} trajectories")

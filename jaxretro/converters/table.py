@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
@@ -80,6 +79,7 @@ def from_torch(table: Sequence[Row], state: Mapping[str, np.ndarray], source: ob
         if broken := [key for key in row.keys if not np.isfinite(state[key]).all()]:
             raise InputError(f"{source}: {listing(broken)} has non-finite values")
         tensors = [row.forward(state[key]) for key in row.keys]
-        # np.stack copies, so nothing stays tied to the mapped file.
-        arrays[row.target] = jnp.asarray(np.stack(tensors) if row.blocks is not None else np.stack(tensors)[0])
+        array = tensors[0] if row.blocks is None else np.stack(tensors)
+        # XLA would share a contiguous array's memory, which is the mapped file's; it copies the others as it reorders.
+        arrays[row.target] = jax.device_put(array.copy() if array.flags.c_contiguous else array).block_until_ready()
     return arrays

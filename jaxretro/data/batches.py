@@ -49,6 +49,7 @@ class Windows:
 
 def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterDataset[Observation]:
     """The batches of these steps, read ahead on threads. Each pass over the windows has a new order."""
-    order = grain.MapDataset.range(len(windows)).shuffle(seed).repeat().batch(size, batch_fn=list)
+    passes = -(-steps.stop * size // len(windows))
+    order = grain.MapDataset.range(len(windows)).shuffle(seed).repeat(passes).batch(size, batch_fn=list)
     options = grain.ReadOptions(num_threads=_PREFETCHED_BATCHES, prefetch_buffer_size=_PREFETCHED_BATCHES)
     return order[steps.start : steps.stop].map(windows.stack).to_iter_dataset(options)
