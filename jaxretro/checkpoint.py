@@ -18,7 +18,7 @@ from jaxretro.layers.precision import Precision
 from jaxretro.noise import NoiseConfig, blank_branch
 from jaxretro.settings import parse, settings, unparse
 from jaxretro.simulator import Simulator
-from jaxretro.weights import Arrays, named_arrays, shapes_of, with_arrays
+from jaxretro.weights import Arrays, named_arrays, require_plain, shapes_of, with_arrays
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -41,6 +41,7 @@ class Description:
 def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Writes a checkpoint, whole or not at all. `overwrite` replaces an earlier checkpoint, and nothing else."""
     require_writable(Path(path), overwrite)
+    require_plain(sim)
     with staged(Path(path)) as draft:
         write_simulator(sim, draft)
 

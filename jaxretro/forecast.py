@@ -143,6 +143,7 @@ def _continue(
     sim = cast_kernels(sim)
     members = len(jax.tree.leaves(state)[0])
 
+    @partial(jax.checkpoint, prevent_cse=False)  # a gradient then keeps each call's state, not its activations
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
         if noise is None:
             return sim.advance(context, state, sim.draw_noise(jax.random.fold_in(key, call), members))

@@ -83,7 +83,7 @@ class Modulation(nnx.Module):
 
     def __call__(self, embedding: Float[Array, "batch embedding"] | None) -> Float[Array, "*block part #batch width"]:
         batch = 1 if embedding is None else len(embedding)
-        modulation = jnp.zeros((self.blocks or 1, self.parts, batch, self.width))
+        modulation = jnp.zeros((self.blocks or 1, self.parts, batch, self.width), jnp.float32)
         if self.heads is not None and embedding is not None:
             outputs = jax.vmap(lambda head: head(embedding))(self.heads)
             outputs = rearrange(outputs, "block batch (part width) -> block part batch width", part=self.parts)
@@ -110,7 +110,8 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
     rngs = nnx.Rngs(key)
     hidden, width = sim.noise_widths(features)
     sim.noise_embedding = NoiseEmbedding(config, hidden, width, rngs)
-    for site in sites:
+    stacked, single = ([site for site in sites if bool(site.blocks) == kind] for kind in (True, False))
+    for site in stacked + single[:: config.every]:
         site.add_heads(width, config.every, rngs)
     return sim.with_precision(sim.precision)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
-from jaxretro.layers.precision import Precision, set_precision
+from jaxretro.layers.precision import Precise, Precision, set_precision
 from jaxretro.noise import NoiseEmbedding
 from jaxretro.trajectory import Trajectory
 
@@ -30,7 +30,7 @@ class Prediction(NamedTuple):
     weights: Float[Array, "#batch #time ... #channel"]
 
 
-class Simulator(nnx.Module):
+class Simulator(Precise):
     """A network bound to a dataset. A deterministic model is the case with one member and no noise branch.
 
     A forecast is `encode`, then `advance` in a loop, then `decode`. Training calls `predict`.
@@ -50,7 +50,7 @@ class Simulator(nnx.Module):
         self.history_length = history_length
         self.frames_per_call = frames_per_call
         self.window_length = window_length
-        self.precision: Precision = "float32"
+        self.precision = "float32"
         self.noise_embedding: NoiseEmbedding | None = nnx.data(None)
 
     @abstractmethod
@@ -80,7 +80,9 @@ class Simulator(nnx.Module):
         if self.noise_embedding is None:
             return None
         shape = (self.noise_embedding.config.features,)
-        return jax.vmap(lambda member: jax.random.normal(jax.random.fold_in(key, member), shape))(jnp.arange(members))
+        return jax.vmap(lambda member: jax.random.normal(jax.random.fold_in(key, member), shape, jnp.float32))(
+            jnp.arange(members)
+        )
 
     def embed_noise(self, noise: Float[Array, "batch noise"] | None) -> Float[Array, "batch embedding"] | None:
         """What each `Modulation` takes; None for a deterministic model."""

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -121,6 +121,9 @@ class Trajectory:
         part.time = None if self.time is None else self.time[frames]
         part.varying_scalars = {name: series[frames] for name, series in self.varying_scalars.items()}
         return part
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Trajectory is not iterable: its frames are .fields, and a dataset of one is [trajectory]")
 
     def __repr__(self) -> str:
         return f"Trajectory(frames={len(self)}, grid={self.grid}, names={self.names})"

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeVar
 import jax
 from flax import nnx
 
+from jaxretro.errors import InputError
+
 Module = TypeVar("Module", bound=nnx.Module)
 Arrays = dict[str, Any]
 Group = Literal["backbone", "new", "frozen"]
@@ -17,6 +19,15 @@ def named_arrays(module: nnx.Module) -> Arrays:
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(leaf)[0] for path, leaf in variables
     }
+
+
+def require_plain(module: nnx.Module) -> None:
+    """Refuses what a flat table of arrays would silently change."""
+    variables = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    if len(set(map(id, variables))) < len(variables):
+        raise InputError("the simulator holds one weight under two names; keep a shared layer in one attribute")
+    if any(isinstance(variable, nnx.RngState) for variable in variables):
+        raise InputError("the simulator holds random state, as nnx.Dropout(rngs=...) does; draw from `predict`'s keys")
 
 
 def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:

@@ -67,6 +67,12 @@ def test_another_runs_autoencoder_is_refused(run, cases):
         convert(run)
 
 
+def test_an_autoencoder_of_the_same_shape_from_another_run_is_pointed_out(run, caplog):
+    edit_config(run / "autoencoder", None, name="retrained")
+    convert(run)
+    assert "is the autoencoder retrained" in caplog.text
+
+
 def test_a_training_checkpoint_with_wrapper_prefixes_and_a_windows_config(run, probabilistic):
     state = {f"module._orig_mod.{key}": tensor for key, tensor in torch.load(run / "state.pth").items()}
     torch.save({"model_state_dict": state, "epoch": 3}, run / "checkpoint.pth")

@@ -2,9 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import Extrapolator, as_vector, random_walks, relative_error
 
-from jaxretro import InputError, Trajectory, retrofit, rollout, stream
+from jaxretro import InputError, Modulation, Trajectory, retrofit, rollout, stream
 from jaxretro.weights import named_arrays, with_arrays
 
 KEY = jax.random.key(1)
@@ -46,9 +47,10 @@ def test_stream_works_one_chunk_at_a_time():
 
 
 def test_decoding_in_chunks_changes_nothing(probabilistic, forecast, monkeypatch):
-    monkeypatch.setattr("jaxretro.layers.chunks._CPU_POINTS", 5 * 32 * 16)
+    monkeypatch.setattr("jaxretro.layers.chunks._CPU_POINTS", 7 * 32 * 16)
     assert (
-        relative_error(rollout(probabilistic.sim, probabilistic.history, 9, members=4, key=KEY), forecast[:, :9]) < 1e-5
+        relative_error(rollout(probabilistic.sim, probabilistic.history, 9, members=3, key=KEY), forecast[:3, :9])
+        < 1e-5
     )
 
 
@@ -137,6 +139,13 @@ def test_a_retrofit_starts_at_the_deterministic_model_and_leaves_it_alone(determ
     assert relative_error(rollout(silent, history, 4, members=2)[1], expected) < 1e-5
     with pytest.raises(InputError, match="already"):
         retrofit(sim, key=KEY)
+
+
+def test_half_of_a_users_own_blocks_take_noise():
+    sim = Extrapolator()
+    sim.more = nnx.List([Modulation(4) for _ in range(4)])
+    sim = retrofit(sim, key=KEY, blocks="half")
+    assert [site.heads is not None for site in (sim.modulation, *sim.more)] == [True, False, True, False, True]
 
 
 def test_mixed_precision_is_close_but_not_equal(probabilistic, forecast):

@@ -1,16 +1,20 @@
 import json
 import shutil
 
+import h5py
 import jax
 import numpy as np
 import pytest
 import yaml
+from flax import nnx
 from helpers import DATA, Extrapolator, as_vector, random_walks
 
 import jaxretro
 from jaxretro import InputError, load, retrofit, rollout, save, train
+from jaxretro.checkpoint import saved_steps
 from jaxretro.errors import DivergenceError
 from jaxretro.training.recipe import retrofit_config
+from jaxretro.training.run_folder import RunFolder
 from jaxretro.training.step import Trainer
 
 CONFIG = {"steps": 12, "batch": 8, "backbone_rate": 1e-2, "noise_rate": 1e-2, "save_every": 4, "validate_every": 6}
@@ -67,6 +71,8 @@ def test_a_folder_with_something_else_is_left_alone(sim, tmp_path):
         ((sim, random_walks(), CONFIG | {"seed": 1}), "its seed is 0, not 1"),
         ((sim, random_walks(seed=1), CONFIG), "other data"),
         ((other, random_walks(), CONFIG), "another checkpoint"),
+        ((retrofit(Extrapolator(), key=jax.random.key(1)), random_walks(), CONFIG), "another checkpoint"),
+        ((retrofit(Extrapolator(time_stride=2), key=jax.random.key(0)), random_walks(), CONFIG), "another checkpoint"),
     ]:
         with pytest.raises(InputError, match=message):
             train(*arguments, out=tmp_path / "run")
@@ -74,6 +80,32 @@ def test_a_folder_with_something_else_is_left_alone(sim, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     with pytest.raises(InputError, match="already exists"):
         train(sim, random_walks(), CONFIG, out=tmp_path)
+
+
+def test_a_second_writer_is_refused(sim, tmp_path):
+    with RunFolder(tmp_path, jaxretro.TrainConfig(), sim, random_walks()), pytest.raises(InputError, match="process"):
+        train(sim, random_walks(), CONFIG, out=tmp_path)
+
+
+def test_a_bad_frame_costs_no_training(deterministic, tmp_path):
+    with h5py.File(shutil.copyfile(deterministic.file, tmp_path / "bad.hdf5"), "a") as file:
+        file["t0_fields/pressure"][0, -2] = np.nan
+    bad, sim = jaxretro.open_well(tmp_path / "bad.hdf5"), Extrapolator(("pressure",))
+    with pytest.raises(InputError, match="non-finite"):
+        train(sim, deterministic.data, CONFIG, validation=bad, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(InputError, match="non-finite"):
+        train(sim, bad, {"batch": 1}, out=tmp_path / "run")
+    assert saved_steps(tmp_path / "run") == [len(read_metrics(tmp_path / "run"))]
+
+
+def test_models_that_training_would_silently_change_are_refused(sim):
+    sim.again = sim.hidden
+    with pytest.raises(InputError, match="two names"):
+        train(sim, random_walks(), CONFIG)
+    sim.again = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+    with pytest.raises(InputError, match="random state"):
+        train(sim, random_walks(), CONFIG)
 
 
 def test_divergence_stops_the_run(sim, tmp_path):

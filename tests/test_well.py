@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import tracemalloc
 
@@ -167,6 +168,11 @@ def test_only_the_window_is_read(tmp_path):
     tracemalloc.stop()
     np.testing.assert_array_equal(window, np.ones((3, 6, 4, 4)))
     assert peak < 100_000 * window[0].nbytes / 10
+
+
+def test_a_dataset_that_has_been_read_can_go_to_another_process():
+    data = open_well(WELL / "shear_flow", "train")
+    np.testing.assert_array_equal(data[1].fields, pickle.loads(pickle.dumps(data))[1].fields)
 
 
 def test_splits_are_never_guessed():

@@ -1,5 +1,6 @@
 """Lola's run folders to a simulator."""
 
+import logging
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +17,8 @@ from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig, blank_branch
 from jaxretro.settings import parse, read_yaml
 from jaxretro.weights import named_arrays, with_arrays
+
+log = logging.getLogger(__name__)
 
 
 def convert_lola(source: Path, autoencoder: Path | None, context: int) -> Lola:
@@ -85,4 +88,9 @@ def _open_autoencoder(path: Path, emulator: EmulatorRun) -> tuple[Autoencoder, P
     for what, (has, needed) in pairs.items():
         if has != needed:
             raise InputError(f"{path} is not this run's autoencoder: its {what} are {has}, and the run's {needed}")
+    # Only warnings: upstream runs such a pair too, and folders get renamed.
+    if run.name and emulator.ae_run and run.name != PurePosixPath(emulator.ae_run).name:
+        log.warning("%s is the autoencoder %s, but the run was trained with %s", path, run.name, emulator.ae_run)
+    if run.dataset is not None and run.dataset.channels() != emulator.dataset.channels():
+        log.warning("%s was trained with other dataset.stats or transforms than the run, whose own are used", path)
     return run.ae, weights_path

@@ -145,6 +145,7 @@ class Windows(BaseModel):
 
 class AutoencoderRun(BaseModel):
     ae: Autoencoder
+    name: str | None = None
     dataset: Dataset | None = None
 
 

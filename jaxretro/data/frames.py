@@ -1,7 +1,6 @@
 """Reading frames from Well files, no more than is asked for."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +12,23 @@ from jaxretro.data.well_file import Field, WellFile, open_hdf5
 from jaxretro.errors import InputError
 from jaxretro.trajectory import Stored
 
-Opener = Callable[[Path], dict[str, h5py.Dataset]]
+_MOST_OPEN_FILES = 64
 
 
-def caching_opener(most: int = 64) -> Opener:
+class Opener:
     """Opens a file's fields, and keeps the last few files open: opening costs more than a small read."""
 
-    @functools.lru_cache(most)
-    def open_fields(path: Path) -> dict[str, h5py.Dataset]:
-        file = open_hdf5(path)
-        groups = [f"t{order}_fields" for order in range(3)]
-        return {f"{group}/{name}": dataset for group in groups for name, dataset in file.get(group, {}).items()}
+    def __init__(self) -> None:
+        self.fields = functools.lru_cache(_MOST_OPEN_FILES)(_open_fields)
 
-    return open_fields
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Opener, ()  # another process opens the files for itself
+
+
+def _open_fields(path: Path) -> dict[str, h5py.Dataset]:
+    file = open_hdf5(path)
+    groups = [f"t{order}_fields" for order in range(3)]
+    return {f"{group}/{name}": dataset for group in groups for name, dataset in file.get(group, {}).items()}
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class StoredFields(Stored):
         if self.frames is not None:
             index += (slice(self.frames[0], self.frames[-1] + 1, self.frames.step),)
         try:
-            values = np.asarray(self.opener(self.file.path)[field.key][index], np.float32)
+            values = np.asarray(self.opener.fields(self.file.path)[field.key][index], np.float32)
         except OSError as error:
             raise InputError(f"{self.file.path}: {field.name} cannot be read: {error}") from None
         values = values.reshape(*self.shape[: -1 - len(field.grid)], *field.grid, len(field.channels))

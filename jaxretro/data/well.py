@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from jaxretro.data.frames import StoredFields, caching_opener
+from jaxretro.data.frames import Opener, StoredFields
 from jaxretro.data.well_file import Field, WellFile, scan_file
 from jaxretro.errors import InputError, by, listing
 from jaxretro.trajectory import Trajectory
@@ -27,7 +27,7 @@ class WellDataset(Sequence[Trajectory]):
         self.constant_fields = tuple(field for field in first.fields if not field.time_varying)
         self.names = _channels(self.fields)
         self.constant_names = _channels(self.constant_fields)
-        self._opener = caching_opener()
+        self._opener = Opener()
         self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
 
     def __len__(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
 from jaxretro.layers.precision import on_cpu
@@ -19,6 +20,8 @@ def map_frames(function: Callable[[Array], Array], frames: Shaped[Array, "frame 
     most = max((_CPU_POINTS if on_cpu() else _GPU_POINTS) // points, 1)
     if len(frames) <= most:
         return function(frames)
-    size = max(size for size in range(1, most + 1) if len(frames) % size == 0)
-    results = jax.lax.map(function, frames.reshape(-1, size, *frames.shape[1:]))
-    return results.reshape(len(frames), *results.shape[2:])
+    chunks = -(-len(frames) // most)
+    padded = jnp.pad(frames, [(0, -len(frames) % chunks)] + [(0, 0)] * (frames.ndim - 1), "edge")
+    # Rematerialised, so that a gradient too holds the activations of one chunk only.
+    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), padded.reshape(chunks, -1, *frames.shape[1:]))
+    return results.reshape(len(padded), *results.shape[2:])[: len(frames)]

@@ -31,8 +31,8 @@ class Linear(Product):
         taps: tuple[int, ...] = (),
     ) -> None:
         bound = 1 / math.sqrt(inputs * math.prod(taps))
-        self.kernel = nnx.Param(scale * rngs.params.uniform((*taps, inputs, outputs), minval=-bound, maxval=bound))
-        self.bias = nnx.Param(rngs.params.uniform((outputs,), minval=-bound, maxval=bound)) if bias else None
+        self.kernel = nnx.Param(scale * rngs.params.uniform((*taps, inputs, outputs), jnp.float32, -bound, bound))
+        self.bias = nnx.Param(rngs.params.uniform((outputs,), jnp.float32, -bound, bound)) if bias else None
         self.precision = "float32"
         self.sensitive = sensitive
 

@@ -23,8 +23,8 @@ def _sum(x: Array) -> Array:
 
 class LayerNorm(nnx.Module):
     def __init__(self, width: int) -> None:
-        self.scale = nnx.Param(jnp.ones(width))
-        self.bias = nnx.Param(jnp.zeros(width))
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return standardise(x) * jnp.broadcast_to(self.scale[...], x.shape) + jnp.broadcast_to(self.bias[...], x.shape)

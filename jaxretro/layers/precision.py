@@ -26,11 +26,16 @@ def lax_precision(precision: Precision) -> lax.Precision | None:
     return lax.Precision.HIGHEST if precision == "highest" else None
 
 
-class Product(nnx.Module):
+class Precise(nnx.Module):
+    """A module that follows `set_precision`. Flax's own layers have another `precision`, which is left alone."""
+
+    precision: Precision
+
+
+class Product(Precise):
     """A layer that multiplies its input by a kernel."""
 
     kernel: nnx.Param
-    precision: Precision
     #: Whether the layer stays in float32 under mixed precision.
     sensitive: bool
 
@@ -40,13 +45,13 @@ class Product(nnx.Module):
 
 
 def set_precision(module: Module, precision: Precision) -> Module:
-    """A copy in which every layer that has a `precision` takes this one."""
+    """A copy in which every `Precise` module takes this precision."""
     if precision not in get_args(Precision):
         raise InputError(f"unknown precision {precision!r}; the choices are {listing(get_args(Precision))}")
     module = nnx.clone(module)
     for _, layer in nnx.iter_modules(module):
-        if isinstance(getattr(layer, "precision", None), str):
-            layer.precision = precision  # type: ignore[attr-defined]
+        if isinstance(layer, Precise):
+            layer.precision = precision
     return module
 
 

@@ -5,7 +5,8 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxretro.checkpoint import load
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.batches import Windows, batches
 from jaxretro.errors import DivergenceError, InputError
 from jaxretro.layers.precision import Precision, on_cpu
 from jaxretro.progress import progress_bar
-from jaxretro.simulator import Simulator
+from jaxretro.simulator import Observation, Simulator
 from jaxretro.training.auto_precision import choose_precision
 from jaxretro.training.config import TrainConfig, as_config
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.run_folder import RunFolder
 from jaxretro.training.step import Metrics, Trainer, TrainState, make_mesh
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import with_arrays
+from jaxretro.weights import require_plain, with_arrays
 
 log = logging.getLogger(__name__)
 
@@ -54,16 +54,24 @@ def train(
         out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
     """
     config = _resolve(as_config(config), sim)
-    loss = WindowLoss(str(config.objective), config.members or 1)
+    require_plain(sim)
     windows = Windows(sim, data)
     held_out = None if validation is None else Windows(sim, validation)
-    folder = None if out is None else RunFolder(Path(out), config, sim, windows.trajectories)
+    for _ in () if held_out is None else _validation_batches(held_out, config):
+        pass  # a bad frame is found now, and not after hundreds of steps
     cache_compilations()
+    with nullcontext() if out is None else RunFolder(Path(out), config, sim, windows.trajectories) as folder:
+        return _train(sim, config, windows, held_out, folder)
 
+
+def _train(
+    sim: Simulator, config: TrainConfig, windows: Windows, held_out: Windows | None, folder: RunFolder | None
+) -> Simulator:
+    loss = WindowLoss(str(config.objective), config.members or 1)
     done = folder.step if folder else 0
     if folder and done:
-        sim = load(folder.latest, like=sim)
-        log.info("%s has done %d of %d steps", out, done, config.steps)
+        sim = folder.load_latest()
+        log.info("%s has done %d of %d steps", folder.path, done, config.steps)
         if done == config.steps:
             return sim
     else:
@@ -114,25 +122,38 @@ def _run(
     config = trainer.config
     pending: deque[tuple[int, Metrics, dict[str, float]]] = deque()
     skipped = 0
+
+    def record(leaving: int) -> None:
+        nonlocal skipped
+        while len(pending) > leaving:
+            line = _line(*pending.popleft())
+            if folder:
+                folder.log(line)
+            skipped = _count_skipped(line, skipped, config)
+            progress.update(bar, advance=1, description=f"loss {line['loss']:<9.4g}")
+
+    def save() -> None:
+        record(leaving=0)
+        if folder and int(state.step) > folder.step:
+            folder.save(trainer, state)
+
     with progress_bar() as progress:
         bar = progress.add_task("compiling", total=config.steps, completed=steps.start)
-        for step, batch in enumerate(batches(windows, config.batch, config.seed, steps), steps.start + 1):
-            state, metrics = trainer.step(state, batch)
-            last = step == config.steps
-            extra = {}
-            if held_out is not None and (last or step % config.validate_every == 0):
-                extra["validation_loss"] = _validate(trainer, state, held_out)
-                log.info("Step %d: validation loss %.5g", step, extra["validation_loss"])
-            pending.append((step, metrics, extra))
-            saving = folder is not None and (last or step % config.save_every == 0)
-            while len(pending) > (0 if last or saving else _STEPS_IN_FLIGHT):
-                line = _line(*pending.popleft())
-                if folder:
-                    folder.log(line)
-                skipped = _count_skipped(line, skipped, config)
-                progress.update(bar, advance=1, description=f"loss {line['loss']:<9.4g}")
-            if folder and saving:
-                folder.save(trainer, state)
+        try:
+            for step, batch in enumerate(batches(windows, config.batch, config.seed, steps), steps.start + 1):
+                state, metrics = trainer.step(state, batch)
+                extra: dict[str, float] = {}
+                pending.append((step, metrics, extra))
+                if held_out is not None and (step == config.steps or step % config.validate_every == 0):
+                    extra["validation_loss"] = _validate(trainer, state, held_out)
+                    log.info("Step %d: validation loss %.5g", step, extra["validation_loss"])
+                record(leaving=_STEPS_IN_FLIGHT)
+                if folder and step % config.save_every == 0:
+                    save()
+        except InputError:  # a frame that cannot be read must not cost the steps before it
+            save()
+            raise
+        save()
     return state
 
 
@@ -154,8 +175,11 @@ def _count_skipped(line: dict[str, float], skipped: int, config: TrainConfig) ->
 
 def _validate(trainer: Trainer, state: TrainState, windows: Windows) -> float:
     """The loss without dropout, on the same windows and draws every time."""
-    config = trainer.config
     loss = dataclasses.replace(trainer.loss, training=False)  # type: ignore[type-var]
+    chosen = enumerate(_validation_batches(windows, trainer.config))
+    return float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in chosen]))
+
+
+def _validation_batches(windows: Windows, config: TrainConfig) -> Iterable[Observation]:
     count = min(config.validation_batches, -(-len(windows) // config.batch))
-    chosen = batches(windows, config.batch, config.seed, range(count))
-    return float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in enumerate(chosen)]))
+    return batches(windows, config.batch, config.seed, range(count))

@@ -6,8 +6,9 @@ import shutil
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,24 +24,38 @@ from jaxretro.training.step import Trainer, TrainState
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import named_arrays, parameter_groups
 
+_LOCK = ".lock"
+_OTHER_START = "it started from another checkpoint"
 # These change no result, so a run may resume with other values.
 _FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "validation_batches"}
 
 
 class RunFolder:
+    """A context in which this process alone works on the folder. It refuses one that holds anything but this run."""
+
     def __init__(self, path: Path, config: TrainConfig, sim: Simulator, data: Sequence[Trajectory]) -> None:
-        """Refuses a folder that holds anything but the same run. Writes nothing yet."""
-        self.path, self.config = path, config
+        self.path, self.config, self.start = path, config, sim
         self.record = unparse(config) | {
             "start_checksum": _checksum_weights(sim),
             "data_checksum": _checksum_data(data),
         }
-        self.step = max(checkpoint.saved_steps(path), default=0)
-        stored = read_yaml(path / "config.yaml") if (path / "config.yaml").is_file() else {}
-        if "start_checksum" not in stored:
-            require_free(path)
-        elif self.step:  # without a checkpoint there is nothing to resume, and the run starts afresh
-            self._require_same(stored)
+        self.step = 0
+        self._lock = filelock.FileLock(path / _LOCK, blocking=False)
+
+    def __enter__(self) -> Self:
+        used = self.path.is_file() or any(entry.name != _LOCK for entry in self.path.glob("*"))
+        if used and "start_checksum" not in self._stored_record():
+            require_free(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another process is training in {self.path}") from None
+        self.step = max(checkpoint.saved_steps(self.path), default=0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
     @property
     def latest(self) -> Path:
@@ -75,23 +90,32 @@ class RunFolder:
         restored = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.copy(leaf), restored)
         return jax.device_put(restored, trainer.replicated)
 
-    def _require_same(self, stored: dict[str, Any]) -> None:
-        other = {"start_checksum": "it started from another checkpoint", "data_checksum": "it was given other data"}
-        if differences := [
+    def load_latest(self) -> Simulator:
+        """The simulator to resume from, if the folder's run is the one that was asked for."""
+        stored = self._stored_record()
+        other = {"start_checksum": _OTHER_START, "data_checksum": "it was given other data"}
+        differences = [
             other.get(key, f"its {key} is {stored.get(key)}, not {value}")
             for key, value in self.record.items()
             if key not in _FREE_SETTINGS and stored.get(key, value) != value
-        ]:
-            raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. Choose a new folder")
+        ]
+        if not differences:
+            sim = checkpoint.load(self.latest, like=None if self.start.family else self.start)
+            if checkpoint.describe(sim) == checkpoint.describe(self.start.with_precision(sim.precision)):
+                return sim
+        reasons = "; ".join(differences or [_OTHER_START])
+        raise InputError(f"{self.path} holds another run: {reasons}. Choose a new folder")
+
+    def _stored_record(self) -> dict[str, Any]:
+        return read_yaml(self.path / "config.yaml") if (self.path / "config.yaml").is_file() else {}
 
 
 def _checksum_weights(sim: Simulator) -> str:
-    # A fresh noise branch is left out: its last bits may depend on the kind of device that drew it.
-    groups = parameter_groups(sim)
-    checksum = zlib.crc32(repr((sim.names, sim.time_stride)).encode())
+    groups, checksum = parameter_groups(sim), 0
     for name, array in sorted(named_arrays(sim).items()):
-        if groups.get(name) != "new":
-            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+        values = np.ascontiguousarray(array)
+        # Of a fresh noise branch only the signs: its last bits may depend on the kind of device that drew it.
+        checksum = zlib.crc32((values > 0 if groups.get(name) == "new" else values).data, checksum)
     return f"{checksum:08x}"
 
 

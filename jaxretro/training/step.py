@@ -129,7 +129,7 @@ class Trainer:
 
             if parts == 1:
                 return local(samples)
-            zeros = jax.tree.map(lambda result: jnp.zeros(result.shape), jax.eval_shape(local, samples))
+            zeros = jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), jax.eval_shape(local, samples))
             micro_batches = jax.tree.map(lambda array: array.reshape(parts, -1, *array.shape[1:]), samples)
             return lax.scan(add, lax.pcast(zeros, SAMPLES, to="varying"), micro_batches)[0]
 

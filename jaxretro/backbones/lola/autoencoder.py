@@ -14,7 +14,7 @@ from jaxretro.layers.attention import attend
 from jaxretro.layers.linear import Conv, Linear
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
-from jaxretro.layers.precision import Precision
+from jaxretro.layers.precision import Precise
 
 SATURATIONS: dict[Saturation, Callable[[Array], Array]] = {
     "softclip2": lambda z: z * jax.lax.rsqrt(1 + (z / 5) ** 2),
@@ -26,10 +26,10 @@ SATURATIONS: dict[Saturation, Callable[[Array], Array]] = {
 }
 
 
-class PixelAttention(nnx.Module):
+class PixelAttention(Precise):
     def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
         self.heads = heads
-        self.precision: Precision = "float32"
+        self.precision = "float32"
         self.qkv = Linear(width, 3 * width, rngs)
         self.output = Linear(width, width, rngs)
 

@@ -17,7 +17,7 @@ from jaxretro.layers.linear import Linear, Mlp
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
 from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding
-from jaxretro.layers.precision import Precision
+from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import scan_blocks, stack
 from jaxretro.noise import HEAD_SCALE, Modulation
 
@@ -32,10 +32,10 @@ class Tables(NamedTuple):
     modulation: Float[Array, "block part #batch width"]
 
 
-class Block(nnx.Module):
+class Block(Precise):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.precision: Precision = "float32"
+        self.precision = "float32"
         self.qkv = Linear(config.width, 3 * config.width, rngs, bias=False)
         self.output = Linear(config.width, config.width, rngs)
         self.expand = Linear(config.width, config.ffn_factor * config.width, rngs)
@@ -86,7 +86,7 @@ class ConstantModulation(nnx.Module):
     """Stands in for `LabelModulation` in a model without labels."""
 
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
-        self.values = nnx.Param(HEAD_SCALE * rngs.params.normal((config.blocks, PARTS, config.width)))
+        self.values = nnx.Param(HEAD_SCALE * rngs.params.normal((config.blocks, PARTS, config.width), jnp.float32))
 
     def __call__(self, label: None) -> Float[Array, "block part 1 width"]:
         return self.values[...][:, :, None]
@@ -97,10 +97,10 @@ class Transformer(nnx.Module):
         axes, features, pairs = len(config.patch), channels * math.prod(config.patch), config.width // 2
         self.config = config
         self.embed = Linear(2 * features, config.width, rngs, sensitive=True)
-        self.frequencies = nnx.Variable(1000.0 ** -jnp.linspace(0, 1, pairs))
+        self.frequencies = nnx.Variable(1000.0 ** -jnp.linspace(0, 1, pairs, dtype=jnp.float32))
         self.embed_positions = Linear(axes * config.width, config.width, rngs, sensitive=True)
-        directions = rngs.params.normal((config.blocks, axes, pairs))
-        rates = 100.0 ** -rngs.params.uniform((config.blocks, 1, pairs))
+        directions = rngs.params.normal((config.blocks, axes, pairs), jnp.float32)
+        rates = 100.0 ** -rngs.params.uniform((config.blocks, 1, pairs), jnp.float32)
         rates /= jnp.linalg.norm(directions, axis=1, keepdims=True)
         self.rotary = nnx.Param(rates * directions) if config.rope else None
         self.label: nnx.Module = (

@@ -21,6 +21,6 @@ save_every: 2
 keep: 2
 validate_every: 500
 validation_batches: 8
-start_checksum: ac9596c3
+start_checksum: 2f1154c2
 data_checksum: 62904b88
 chosen_precision: highest
