@@ -68,7 +68,7 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
     assert command("convert", deterministic.run, base) == 0
     retrofit = ("retrofit", base, data, "--steps", 4, "--batch", 4, "noise.features=6", "noise_rate=1e-2")
     assert command(*retrofit, "--out", run) == 0
-    assert yaml.safe_load((run / "config.yaml").read_text())["noise"]["features"] == 4
+    assert yaml.safe_load((run / "config.yaml").read_text())["noise"]["features"] == 6
 
     alone = in_a_process(*retrofit, "--out", tmp_path / "alone", without=("torch",))
     assert (alone.returncode, "on 1 of 1 devices" in alone.stderr) == (0, True), alone.stderr
