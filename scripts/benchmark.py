@@ -89,7 +89,6 @@ def row(job: Job, workload: Workload, results: dict[str, Measurement]) -> list[s
 
 
 def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> list[Job]:
-    """The slowest variant to compile comes last, so that running out of time loses the least."""
     sizes = TINY_SIZES if arguments.tiny else Sizes() if gpu else CPU_SIZES
     variants = ["mixed", "shipped", "float32", "compiled"] if arguments.upstream else list(OURS)
     jobs = [
@@ -99,7 +98,9 @@ def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> list[Job]:
         if (variant != "compiled" or gpu or arguments.compiled)
         and (workload, variant) not in [("crps", "mixed"), ("loader", "mixed"), ("loader", "compiled")]
     ]
-    return sorted(jobs, key=lambda job: job.variant == "compiled")
+    # What the device's targets do not mention comes last, so that running out of time loses the least.
+    last = "float32" if gpu else "compiled"
+    return sorted(jobs, key=lambda job: job.variant == last)
 
 
 def main() -> int:

@@ -7,6 +7,9 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # Swapped batch, member and time axes would otherwise broadcast without complaint.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# On a GPU: no TF32, whose error is above the tests' tolerances, and memory left for the commands that tests start.
+os.environ |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+jax.config.update("jax_default_matmul_precision", "highest")
 # Tests share a compilation cache with the commands that they start, and leave the user's alone.
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

@@ -26,6 +26,8 @@ def first_batch(sim, data, size=8):
 
 
 def gradients(sim, batch, devices, accumulation=1, loss=LOSS):
+    if jax.default_backend() != "cpu" and jax.device_count() < devices:
+        pytest.skip("too few accelerators")
     config = TrainConfig(batch=len(batch.fields), accumulation=accumulation)
     trainer = Trainer(sim, loss, config, Mesh(np.array(jax.devices()[:devices]), (SAMPLES,)))
     assert trainer.mesh.size == devices
@@ -59,7 +61,7 @@ def test_dropout_is_on_in_training_only_and_differs_between_members(probabilisti
 
 
 def test_mixed_precision_gradients_are_close_on_a_mesh(probabilistic, batch, on_one_device):
-    loss, gradient = gradients(probabilistic.sim.with_precision("mixed"), batch, devices=4)
+    loss, gradient = gradients(probabilistic.sim.with_precision("mixed"), batch, make_mesh(TrainConfig(batch=8)).size)
     assert relative_error(loss, on_one_device[0]) < 1e-2
     assert relative_error(as_vector(gradient), as_vector(on_one_device[1])) < 5e-2
 
