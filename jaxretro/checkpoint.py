@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simu
 def require_writable(path: Path, overwrite: bool) -> None:
     ours = path.is_dir() and {entry.name for entry in path.iterdir()} == {DESCRIPTION, "weights"}
     if ours and not overwrite:
-        raise InputError(f"{path} already holds a checkpoint; choose another path, or ask to overwrite it")
+        raise InputError(f"{path} already holds a checkpoint; to replace it, pass --overwrite or overwrite=True")
     if not ours:
         require_free(path)
 

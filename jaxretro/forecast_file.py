@@ -22,7 +22,7 @@ def require_writable(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the file to write")
     if path.exists() and not overwrite:
-        raise InputError(f"{path} already exists; choose another path, or ask to overwrite it")
+        raise InputError(f"{path} already exists; choose another path, or pass --overwrite")
 
 
 def write_forecast(

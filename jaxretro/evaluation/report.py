@@ -19,7 +19,7 @@ def require_writable(folder: Path, overwrite: bool) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file, and a report is a folder")
     if not overwrite and any((folder / name).exists() for name in FILES):
-        raise InputError(f"{folder} already holds a report; choose another folder, or ask to overwrite it")
+        raise InputError(f"{folder} already holds a report; choose another folder, or pass --overwrite")
 
 
 def write_report(evaluation: Evaluation, folder: Path, title: str = "Evaluation", *, overwrite: bool = False) -> None:
