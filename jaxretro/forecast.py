@@ -111,8 +111,9 @@ def _require_count(name: str, value: Any) -> None:
 def _check_noise(noise: PyTree, one_call: PyTree, calls: int) -> None:
     if one_call is None:
         raise InputError("this simulator takes no noise")
-    given, drawn = jax.tree.leaves(noise), jax.tree.leaves(one_call)
-    if len(given) != len(drawn) or not all(
+    (given, structure), (drawn, declared) = jax.tree.flatten(noise), jax.tree.flatten(one_call)
+    alike = structure == declared  # type: ignore[operator]
+    if not alike or not all(
         np.shape(draws)[1:] == draw.shape and len(draws) >= calls for draws, draw in zip(given, drawn, strict=True)
     ):
         wanted = jax.tree.map(lambda leaf: (calls, *leaf.shape), one_call)

@@ -49,6 +49,14 @@ class NoiseEmbedding(nnx.Module):
         return self.norm(self.mlp(noise))
 
 
+def apply_heads(
+    heads: Mlp, embedding: Float[Array, "batch embedding"], parts: int
+) -> Float[Array, "block part batch width"]:
+    """Runs a stack of AdaLN heads, one per block, in one batched product."""
+    outputs = jax.vmap(lambda head: head(embedding))(heads)
+    return rearrange(outputs, "block batch (part width) -> block part batch width", part=parts)
+
+
 class Modulation(nnx.Module):
     """A place where noise may enter a network. It has no weights and gives zeros until `retrofit` adds its head.
 
@@ -85,8 +93,7 @@ class Modulation(nnx.Module):
         batch = 1 if embedding is None else len(embedding)
         modulation = jnp.zeros((self.blocks or 1, self.parts, batch, self.width), jnp.float32)
         if self.heads is not None and embedding is not None:
-            outputs = jax.vmap(lambda head: head(embedding))(self.heads)
-            outputs = rearrange(outputs, "block batch (part width) -> block part batch width", part=self.parts)
+            outputs = apply_heads(self.heads, embedding, self.parts)
             modulation = outputs if self.every == 1 else modulation.at[:: self.every].set(outputs)
         return modulation if self.blocks else modulation[0]
 

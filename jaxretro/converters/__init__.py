@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from jaxretro.converters.lola import convert_lola
-from jaxretro.errors import InputError
 from jaxretro.simulator import Simulator
 
 __all__ = ["convert"]
@@ -20,7 +19,4 @@ def convert(
         autoencoder: the autoencoder's run folder or weight file, if `source` does not hold or link to it.
         context: how many frames of each window a rollout gives.
     """
-    path = Path(source)
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    return convert_lola(path, None if autoencoder is None else Path(autoencoder), context)
+    return convert_lola(Path(source), None if autoencoder is None else Path(autoencoder), context)

@@ -6,6 +6,7 @@ import grain
 import jax
 import numpy as np
 
+from jaxretro.data.spans import Spans
 from jaxretro.errors import InputError
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.trajectory import Trajectory, require_one_grid
@@ -24,17 +25,14 @@ class Windows:
         require_one_grid(self.trajectories)
         for trajectory in self.trajectories:
             sim.check(trajectory, sim.window_length)
-        self.span = sim.span(sim.window_length)
-        self.offsets = np.cumsum([0, *(len(trajectory) - self.span + 1 for trajectory in self.trajectories)])
+        self.spans = Spans(self.trajectories, sim.span(sim.window_length))
         sim.binding.check_values(np.asarray(self[0].fields), self.trajectories[0].source)
 
     def __len__(self) -> int:
-        return int(self.offsets[-1])
+        return len(self.spans)
 
     def __getitem__(self, index: int) -> Observation:
-        which = int(np.searchsorted(self.offsets, index, side="right")) - 1
-        start = int(index - self.offsets[which])
-        return self.sim.observe(self.trajectories[which][start : start + self.span], self.sim.window_length)
+        return self.sim.observe(self.spans[index], self.sim.window_length)
 
     def stack(self, indices: Sequence[int]) -> Observation:
         """A batch. Each window is copied in as it is read, so that the next one reuses its memory."""

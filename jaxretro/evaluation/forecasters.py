@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Key
 
 from jaxretro.binding import Binding
+from jaxretro.data.spans import Spans
 from jaxretro.forecast import default_chunk, stream
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
@@ -45,15 +46,11 @@ def persistence(binding: Binding) -> Forecaster:
 
 def climatology(binding: Binding, climate: Sequence[Trajectory], members: int) -> Forecaster:
     """An ensemble of frames drawn at random from `climate`: it knows the flow's statistics, but not its state."""
-    offsets = np.cumsum([0, *map(len, climate)])
+    pool = Spans(climate, 1)
 
     def chunks(history: Trajectory, frames: range, key: Array) -> Iterator[Chunk]:
-        draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(offsets[-1], size=members)
-        owners = np.searchsorted(offsets, draws, side="right") - 1
-        picked = [
-            climate[owner][first : first + 1] for owner, first in zip(owners, draws - offsets[owners], strict=True)
-        ]
-        return _held(np.concatenate([binding.select(frame) for frame in picked]), len(frames))
+        draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(pool), size=members)
+        return _held(np.concatenate([binding.select(pool[draw]) for draw in draws]), len(frames))
 
     return Forecaster(members, chunks)
 

@@ -57,8 +57,9 @@ def train(
     require_plain(sim)
     windows = Windows(sim, data)
     held_out = None if validation is None else Windows(sim, validation)
-    for _ in () if held_out is None else _validation_batches(held_out, config):
-        pass  # a bad frame is found now, and not after hundreds of steps
+    if held_out is not None:
+        for _ in _validation_batches(held_out, config):
+            pass  # a bad frame is found now, and not after hundreds of steps
     cache_compilations()
     with nullcontext() if out is None else RunFolder(Path(out), config, sim, windows.trajectories) as folder:
         return _train(sim, config, windows, held_out, folder)

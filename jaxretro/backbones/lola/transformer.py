@@ -19,7 +19,7 @@ from jaxretro.layers.patches import fold, unfold
 from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding
 from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import scan_blocks, stack
-from jaxretro.noise import HEAD_SCALE, Modulation
+from jaxretro.noise import HEAD_SCALE, Modulation, apply_heads
 
 PARTS = 4  # of a block's modulation: scale, shift, gate and skip gate
 
@@ -77,9 +77,7 @@ class LabelModulation(nnx.Module):
         self.heads = stack(head, config.blocks, rngs)
 
     def __call__(self, label: Float[Array, "batch feature"]) -> Float[Array, "block part batch width"]:
-        embedding = self.embedding(label)
-        outputs = jax.vmap(lambda head: head(embedding))(self.heads)
-        return rearrange(outputs, "block batch (part width) -> block part batch width", part=PARTS)
+        return apply_heads(self.heads, self.embedding(label), PARTS)
 
 
 class ConstantModulation(nnx.Module):

@@ -1,0 +1,23 @@
+"""Numbering the runs of consecutive frames in some trajectories."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxretro.trajectory import Trajectory
+
+
+class Spans:
+    """Every run of `length` frames, in order. Each trajectory must hold at least one."""
+
+    def __init__(self, trajectories: Sequence[Trajectory], length: int) -> None:
+        self.trajectories, self.length = trajectories, length
+        self.offsets = np.cumsum([0, *(len(trajectory) - length + 1 for trajectory in trajectories)])
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __getitem__(self, index: int) -> Trajectory:
+        which = int(np.searchsorted(self.offsets, index, side="right")) - 1
+        start = int(index - self.offsets[which])
+        return self.trajectories[which][start : start + self.length]
