@@ -1,7 +1,7 @@
 """What ties a network to a dataset: its fields, their scales and the time stride."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,32 +12,44 @@ from jaxretro.errors import InputError, listing
 from jaxretro.settings import settings
 from jaxretro.trajectory import Trajectory
 
-Transform = Literal["identity", "log", "log1p", "log_eps", "arcsinh"]
+Transform = Literal["identity", "log", "log10", "log1p", "log_eps", "arcsinh", "asinh", "zeros_like"]
 
 _FORWARD_AND_INVERSE: dict[Transform, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
     "log": (jnp.log, jnp.exp),
+    "log10": (jnp.log10, lambda x: 10.0**x),
     "log1p": (jnp.log1p, jnp.expm1),
     "log_eps": (lambda x: jnp.log(x + 1e-6), lambda x: jnp.exp(x) - 1e-6),
     "arcsinh": (jnp.arcsinh, jnp.sinh),
+    "asinh": (jnp.arcsinh, jnp.sinh),  # PyTorch's other name for it, which then names Walrus's rows
+    "zeros_like": (jnp.zeros_like, jnp.zeros_like),
 }
-_LOWER_LIMITS: dict[Transform, float] = {"log": 0, "log1p": -1, "log_eps": -1e-6}
+_LOWER_LIMITS: dict[Transform, float] = {"log": 0, "log10": 0, "log1p": -1, "log_eps": -1e-6}
 
 
 @settings
 class Channel:
-    """One field component. The network sees `(transform(x) - mean) / std`."""
+    """One field component. The network sees `(transform(x) - mean) / std`.
+
+    `delta_mean` and `delta_std` describe the change of `transform(x)` in one step, for networks that predict that.
+    """
 
     name: str
     transform: Transform = "identity"
     mean: float = 0.0
     std: PositiveFloat = 1.0
+    delta_mean: float = 0.0
+    delta_std: PositiveFloat = 1.0
 
 
 @settings
 class Binding:
-    """The channels that a simulator forecasts, and how many data frames one of its steps spans."""
+    """The channels that a simulator forecasts, the constant ones that it reads, and the data frames in one step.
 
-    channels: tuple[Channel, ...]
+    A foundation model has no channels until it meets data.
+    """
+
+    channels: tuple[Channel, ...] = ()
+    constants: tuple[Channel, ...] = ()
     time_stride: PositiveInt = 1
 
     @property
@@ -48,11 +60,24 @@ class Binding:
         """Where the trajectory keeps each of our channels."""
         if trajectory.names is None:
             raise InputError(f"{trajectory.source} has no field names; pass names=. Needed: {listing(self.names)}")
-        if missing := [name for name in self.names if name not in trajectory.names]:
-            raise InputError(
-                f"{trajectory.source} lacks the fields {listing(missing)}; it has {listing(trajectory.names)}"
-            )
-        return [trajectory.names.index(name) for name in self.names]
+        return _find("fields", self.names, trajectory.names, trajectory.source)
+
+    def locate_constants(self, trajectory: Trajectory) -> list[int]:
+        names = [channel.name for channel in self.constants]
+        return _find("constant fields", names, trajectory.constant_names or (), trajectory.source)
+
+    def read_constants(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "*space constant"] | None:
+        """Our constant channels, in our order and in physical units."""
+        where = self.locate_constants(trajectory)
+        fields: Any = trajectory.constant_fields if where else None
+        if isinstance(fields, np.ndarray):
+            self.of_constants.check_values(fields[..., where], trajectory.source)
+        return None if fields is None else fields[..., where]
+
+    @property
+    def of_constants(self) -> "Binding":
+        """The constant channels as a binding of their own, to normalise them."""
+        return Binding(channels=self.constants)
 
     def select(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "time *space channel"]:
         """Reads our channels, in our order."""
@@ -80,6 +105,11 @@ class Binding:
         mean, std = self._moments(fields.ndim)
         return self._transform(fields * std + mean, inverse=True)
 
+    def delta_moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and scale of one step's change, in normalised units, to broadcast against `ndim` axes."""
+        mean, std = zip(*((c.delta_mean / c.std, c.delta_std / c.std) for c in self.channels), strict=True)
+        return np.array(mean, np.float32, ndmin=ndim), np.array(std, np.float32, ndmin=ndim)
+
     def _moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
         mean, std = zip(*((channel.mean, channel.std) for channel in self.channels), strict=True)
         return np.array(mean, np.float32, ndmin=ndim), np.array(std, np.float32, ndmin=ndim)
@@ -91,3 +121,9 @@ class Binding:
                 # The inner `where` keeps the other channels' NaNs out of the gradient.
                 fields = jnp.where(chosen, functions[inverse](jnp.where(chosen, fields, 1)), fields)
         return fields
+
+
+def _find(kind: str, wanted: Sequence[str], present: Sequence[str], source: str) -> list[int]:
+    if missing := [name for name in wanted if name not in present]:
+        raise InputError(f"{source} lacks the {kind} {listing(missing)}; it has {listing(present)}")
+    return [present.index(name) for name in wanted]

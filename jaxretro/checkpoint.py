@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import nnx
 
-from jaxretro.backbones import FAMILIES
+from jaxretro.backbones import FAMILIES, blank
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, listing
 from jaxretro.files import require_free, staged
@@ -90,7 +89,7 @@ def describe(sim: Simulator) -> Description:
         family=sim.family,
         config=None if sim.family is None else unparse(sim.config),  # type: ignore[attr-defined]
         binding=sim.binding,
-        noise=None if sim.noise_embedding is None else sim.noise_embedding.config,
+        noise=sim.noise_config,
         precision=sim.precision,
     )
 
@@ -142,4 +141,4 @@ def _blank(description: Description, folder: Path) -> Simulator:
         raise InputError(f"{folder} holds a model that is not built in; open it with load(path, like=model)")
     cls, config_type = FAMILIES[description.family]
     config = parse(config_type, description.config, folder / DESCRIPTION)
-    return jax.eval_shape(lambda: cls(config, description.binding, nnx.Rngs(0)))
+    return blank(cls, config, description.binding, description.noise)

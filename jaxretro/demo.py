@@ -7,22 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jaxretro.backbones import FAMILIES
-from jaxretro.binding import Binding, Channel
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
-from jaxretro.data.statistics import read_statistics
 from jaxretro.data.well import open_well
-from jaxretro.errors import InputError
+from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.job import run_evaluation
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.files import require_free
 from jaxretro.noise import retrofit
 from jaxretro.settings import override, parse, read_yaml, settings, shipped, unparse, write_yaml
 from jaxretro.simulator import Simulator
-from jaxretro.training.config import TrainConfig
+from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig
 from jaxretro.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -36,15 +33,15 @@ class DemoConfig:
     base: TrainConfig
     retrofit: TrainConfig
 
-    def __post_init__(self) -> None:
-        if self.family not in FAMILIES:
-            raise ValueError(f"family must be one of {', '.join(FAMILIES)}")
-
 
 def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluation:
     """Leaves `data`, `report` and the runs `base`, `finetuned` and `retrofitted` in `out`, or resumes there."""
     seeds = [f"{stage}.seed={3 * seed + index}" for index, stage in enumerate(("data", "base", "retrofit"))]
-    config = parse(DemoConfig, override(shipped("demo"), [*seeds, *assignments]), "demo")
+    family = override({"family": "lola"}, assignments)["family"]
+    if family not in list(FAMILIES):
+        raise InputError(f"there is no family {family!r}; the choices are {listing(FAMILIES)}")
+    defaults = shipped("demo/data") | shipped(f"demo/{family}")
+    config = parse(DemoConfig, override(defaults, [f"family={family}", *seeds, *assignments]), "demo")
     cls, config_type = FAMILIES[config.family]
     model = parse(config_type, config.model, "model")
     _claim(out, config)
@@ -54,17 +51,14 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     if not dataset.exists():
         log.info("Simulating Kolmogorov flow")
         simulate_kolmogorov(dataset, config.data)
-    data, validation, statistics = open_well(dataset, "train"), open_well(dataset, "valid"), read_statistics(dataset)
-    channels = (Channel(name=name, mean=statistics["mean"][name], std=statistics["std"][name]) for name in data.names)
-    binding = Binding(channels=tuple(channels))
+    data, validation = open_well(dataset, "train"), open_well(dataset, "valid")
 
     def stage(name: str, sim: Simulator, config: TrainConfig) -> Simulator:
         log.info("Training the %s model", name)
         return train(sim, data, config, validation=validation, out=out / name)
 
-    fresh = jax.jit(lambda key: cls(model, binding, nnx.Rngs(key)))(jax.random.key(config.base.seed))
-    base = stage("base", fresh, config.base)
-    windows = config.retrofit.batch * (config.retrofit.members or 1)
+    base = stage("base", cls.for_data(model, data, jax.random.key(config.base.seed)), config.base)
+    windows = config.retrofit.batch * (config.retrofit.members or DEFAULT_MEMBERS)
     stage("finetuned", base, dataclasses.replace(config.retrofit, batch=windows, members=1))
     stage("retrofitted", retrofit(base, key=jax.random.key(config.retrofit.seed)), config.retrofit)
 

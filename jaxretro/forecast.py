@@ -42,8 +42,9 @@ def rollout(
         members: 1 by default, or as many as `noise` holds. More than one needs a probabilistic simulator.
         key: the source of randomness, `jax.random.key(0)` by default. Member k's noise does not depend on `members`.
         noise: replaces the random draws: `sim.draw_noise` stacked over network calls, usually `(call, member, noise)`.
+            Draws that it leaves out, such as Walrus's jitter, still come from `key`.
     """
-    observation, members, source = _prepare(sim, history, steps, members, key, noise)
+    sim, observation, members, source = _prepare(sim, history, steps, members, key, noise)
     return _rollout(sim, observation, *source, members=members, steps=steps)
 
 
@@ -61,7 +62,7 @@ def stream(
 
     `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, and at most 64 frames.
     """
-    observation, members, (key, noise) = _prepare(sim, history, steps, members, key, noise)
+    sim, observation, members, (key, noise) = _prepare(sim, history, steps, members, key, noise)
     chunk = default_chunk(members, observation.fields.shape[1:]) if chunk is None else chunk
     _require_count("chunk", chunk)
     size = _calls(sim, chunk) * sim.frames_per_call
@@ -82,25 +83,22 @@ def default_chunk(members: int, frame_shape: tuple[int, ...]) -> int:
 
 def _prepare(
     sim: Simulator, history: Trajectory, steps: int, members: int | None, key: Array | None, noise: PyTree
-) -> tuple[Observation, int, tuple[Array, PyTree]]:
+) -> tuple[Simulator, Observation, int, tuple[Array, PyTree]]:
     if not isinstance(history, Trajectory):
         raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
-    if key is not None and noise is not None:
-        raise InputError("give either key or noise, not both")
-    key = jax.random.key(0) if key is None else key
+    sim = sim.bind(history)
     if members is None:
-        shape = () if noise is None else np.shape(jax.tree.leaves(noise)[0])
-        members = shape[1] if len(shape) > 2 else 1
+        members = 1 if noise is None else sim.members_in(noise)
     _require_count("steps", steps)
     _require_count("members", members)
     if members > 1 and not sim.is_probabilistic:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
     if noise is not None:
-        _check_noise(noise, jax.eval_shape(lambda: sim.draw_noise(key, members)), _calls(sim, steps))
+        _check_noise(sim, noise, members, _calls(sim, steps), has_key=key is not None)
     observation = sim.observe(history, sim.history_length)
     if not isinstance(observation.fields, jax.core.Tracer):
         sim.binding.check_values(np.asarray(observation.fields), history.source)
-    return observation, members, (key, noise)
+    return sim, observation, members, (jax.random.key(0) if key is None else key, noise)
 
 
 def _require_count(name: str, value: Any) -> None:
@@ -108,18 +106,14 @@ def _require_count(name: str, value: Any) -> None:
         raise InputError(f"{name} must be a whole number of at least 1; got {value!r}")
 
 
-def _check_noise(noise: PyTree, one_call: PyTree, calls: int) -> None:
-    if one_call is None:
-        raise InputError("this simulator takes no noise")
-    (given, structure), (drawn, declared) = jax.tree.flatten(noise), jax.tree.flatten(one_call)
-    alike = structure == declared  # type: ignore[operator]
-    if not alike or not all(
-        np.shape(draws)[1:] == draw.shape and len(draws) >= calls for draws, draw in zip(given, drawn, strict=True)
-    ):
-        wanted = jax.tree.map(lambda leaf: (calls, *leaf.shape), one_call)
-        raise InputError(
-            f"noise must have shape {wanted} (network call, member, ...); got {jax.tree.map(np.shape, noise)}"
-        )
+def _check_noise(sim: Simulator, noise: PyTree, members: int, calls: int, has_key: bool) -> None:
+    if any(np.shape(draws)[:1] < (calls,) for draws in jax.tree.leaves(noise)):
+        raise InputError(f"noise must have a first axis of {calls} network calls; got {jax.tree.map(np.shape, noise)}")
+    given = jax.tree.map(lambda draws: jax.ShapeDtypeStruct(draws.shape[1:], draws.dtype), noise)
+    drawn = jax.eval_shape(lambda: sim.draw_noise(jax.random.key(0), members))
+    jax.eval_shape(sim.replace_draws, drawn, given)
+    if has_key and len(jax.tree.leaves(given)) == len(jax.tree.leaves(drawn)):
+        raise InputError("give either key or noise, not both")
 
 
 def _calls(sim: Simulator, frames: int) -> int:
@@ -146,9 +140,10 @@ def _continue(
 
     @partial(jax.checkpoint, prevent_cse=False)  # a gradient then keeps each call's state, not its activations
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
-        if noise is None:
-            return sim.advance(context, state, sim.draw_noise(jax.random.fold_in(key, call), members))
-        return sim.advance(context, state, jax.tree.map(lambda draws: draws[call], noise))
+        draws = sim.draw_noise(jax.random.fold_in(key, call), members)
+        if noise is not None:
+            draws = sim.replace_draws(draws, jax.tree.map(lambda given: given[call], noise))
+        return sim.advance(context, state, draws)
 
     state, latents = jax.lax.scan(advance, state, first_call + jnp.arange(_calls(sim, steps)))
     # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Key
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from jaxretro.errors import InputError
+from jaxretro.errors import InputError, listing
 from jaxretro.layers.linear import Mlp
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.stack import stack
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxretro.simulator import Simulator
 
 Sim = TypeVar("Sim", bound="Simulator")
-Blocks = Literal["all", "half"]
+Blocks = Literal["all", "half"] | tuple[NonNegativeInt, ...]
 
 # Small, so that a retrofit starts at the deterministic model; not zero, or equal members would have no spread to grow.
 HEAD_SCALE = 0.01
@@ -27,14 +27,18 @@ HEAD_SCALE = 0.01
 
 @settings
 class NoiseConfig:
-    """The width of the noise vector, and whether all blocks take it or every second one."""
+    """The width of the noise vector, and the blocks that take it: all, every second one, or these numbers."""
 
     features: PositiveInt = 32
     blocks: Blocks = "all"
 
-    @property
-    def every(self) -> int:
-        return 2 if self.blocks == "half" else 1
+    def chosen(self, count: int) -> tuple[int, ...]:
+        """Which of `count` blocks take noise."""
+        if isinstance(self.blocks, str):
+            return tuple(range(0, count, 2 if self.blocks == "half" else 1))
+        if not self.blocks or max(self.blocks) >= count:
+            raise InputError(f"the blocks with noise must be among 0 to {count - 1}; got {listing(self.blocks)}")
+        return tuple(sorted(set(self.blocks)))
 
 
 class NoiseEmbedding(nnx.Module):
@@ -76,25 +80,26 @@ class Modulation(nnx.Module):
         self.parts = parts
         self.hidden = hidden or width
         self.blocks = blocks
-        self.every = 1
+        self.chosen: tuple[int, ...] = ()
         self.heads: Mlp | None = nnx.data(None)
 
-    def add_heads(self, embedding: int, every: int, rngs: nnx.Rngs) -> None:
+    def add_heads(self, embedding: int, chosen: tuple[int, ...], rngs: nnx.Rngs) -> None:
         def head(rngs: nnx.Rngs) -> Mlp:
             mlp = Mlp(embedding, self.hidden, self.parts * self.width, rngs, output_scale=HEAD_SCALE)
             assert mlp.output.bias is not None
             mlp.output.bias[...] *= 0
             return mlp
 
-        self.every = every
-        self.heads = stack(head, len(range(0, self.blocks or 1, self.every)), rngs)
+        self.chosen = chosen
+        self.heads = stack(head, len(chosen), rngs)
 
     def __call__(self, embedding: Float[Array, "batch embedding"] | None) -> Float[Array, "*block part #batch width"]:
         batch = 1 if embedding is None else len(embedding)
         modulation = jnp.zeros((self.blocks or 1, self.parts, batch, self.width), jnp.float32)
         if self.heads is not None and embedding is not None:
             outputs = apply_heads(self.heads, embedding, self.parts)
-            modulation = outputs if self.every == 1 else modulation.at[:: self.every].set(outputs)
+            everywhere = len(outputs) == len(modulation)
+            modulation = outputs if everywhere else modulation.at[jnp.array(self.chosen)].set(outputs)
         return modulation if self.blocks else modulation[0]
 
 
@@ -105,7 +110,7 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
         sim: a deterministic simulator; it is left as it was.
         key: draws the new weights.
         features: the width of the noise vector.
-        blocks: `all`, or `half` for every second block.
+        blocks: `all`, `half` for every second block, or the blocks' numbers.
     """
     config = parse(NoiseConfig, {"features": features, "blocks": blocks}, "retrofit")
     if sim.is_probabilistic:
@@ -117,9 +122,12 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
     rngs = nnx.Rngs(key)
     hidden, width = sim.noise_widths(features)
     sim.noise_embedding = NoiseEmbedding(config, hidden, width, rngs)
-    stacked, single = ([site for site in sites if bool(site.blocks) == kind] for kind in (True, False))
-    for site in stacked + single[:: config.every]:
-        site.add_heads(width, config.every, rngs)
+    for site in sites:
+        if site.blocks:
+            site.add_heads(width, config.chosen(site.blocks), rngs)
+    if single := [site for site in sites if not site.blocks]:
+        for index in config.chosen(len(single)):
+            single[index].add_heads(width, (0,), rngs)
     return sim.with_precision(sim.precision)
 
 

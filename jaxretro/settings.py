@@ -17,6 +17,12 @@ from jaxretro.files import staged
 
 T = TypeVar("T")
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+#: A mapping in files, and its pairs in memory, which can be hashed.
+Table = Annotated[
+    tuple[tuple[str, T], ...],
+    pydantic.BeforeValidator(lambda value: tuple(value.items()) if isinstance(value, Mapping) else value),
+    pydantic.PlainSerializer(lambda pairs: dict(pairs)),
+]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

@@ -1,17 +1,19 @@
 """The interface that rollout, training, evaluation and checkpoints are written against."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
 from jaxretro.layers.precision import Precise, Precision, set_precision
-from jaxretro.noise import NoiseEmbedding
+from jaxretro.noise import NoiseConfig, NoiseEmbedding
 from jaxretro.trajectory import Trajectory
 
 
@@ -23,11 +25,12 @@ class Observation(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What an objective compares, in the units that the simulator is trained in."""
+    """What an objective compares, in the units that the simulator is trained in. `factor` multiplies the loss."""
 
     forecast: Float[Array, "member batch time *space channel"]
     target: Float[Array, "batch time *space channel"]
     weights: Float[Array, "#batch #time ... #channel"]
+    factor: float = 1.0
 
 
 class Simulator(Precise):
@@ -71,18 +74,51 @@ class Simulator(Precise):
         """Turns frames from `advance` into physical fields, each on its own."""
         return self.binding.denormalise(frames)
 
+    def bind(self, trajectory: Trajectory) -> "Simulator":
+        """The simulator that forecasts data like this: itself, unless it is a foundation model with no channels yet."""
+        return self
+
+    def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Simulator":
+        """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""
+        return self
+
+    def idle(self, trajectory: Trajectory) -> tuple[str, ...]:
+        """The prefixes of the weights that data like this never uses. Training leaves those alone."""
+        return ()
+
     def conditions(self, trajectory: Trajectory) -> PyTree:
-        """What the network takes besides the frames. Raises `InputError` for a trajectory that does not suit it."""
+        """What the network takes besides the frames. Raises `InputError` for a trajectory that does not suit it.
+
+        Only trajectories whose conditions have one tree structure share a batch.
+        """
         return None
 
     def draw_noise(self, key: Key[Array, ""], members: int) -> PyTree:
         """The draws of one network call. Member k's must not depend on `members`."""
         if self.noise_embedding is None:
             return None
-        shape = (self.noise_embedding.config.features,)
+        shape = self.noise_shape(self.noise_embedding.config.features)
         return jax.vmap(lambda member: jax.random.normal(jax.random.fold_in(key, member), shape, jnp.float32))(
             jnp.arange(members)
         )
+
+    def noise_shape(self, features: int) -> tuple[int, ...]:
+        """Of one member's noise in one call."""
+        return (features,)
+
+    def replace_draws(self, drawn: PyTree, given: PyTree) -> PyTree:
+        """One call's draws, with a user's own in their place. Raises `InputError` if they do not fit."""
+        if drawn is None:
+            raise InputError("this simulator takes no noise")
+        wanted, found = jax.tree.map(np.shape, drawn), jax.tree.map(np.shape, given)
+        if wanted != found:
+            raise InputError(f"noise must have shape {wanted} (member, ...) in each network call; got {found}")
+        return given
+
+    def members_in(self, noise: PyTree) -> int:
+        """How many members a user's noise for a whole rollout holds."""
+        shape = np.shape(jax.tree.leaves(noise)[0])
+        return shape[1] if len(shape) > 2 else 1
 
     def embed_noise(self, noise: Float[Array, "batch noise"] | None) -> Float[Array, "batch embedding"] | None:
         """What each `Modulation` takes; None for a deterministic model."""
@@ -101,6 +137,10 @@ class Simulator(Precise):
         return self.noise_embedding is not None
 
     @property
+    def noise_config(self) -> NoiseConfig | None:
+        return None if self.noise_embedding is None else self.noise_embedding.config
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The channels of a forecast."""
         return self.binding.names
@@ -113,21 +153,22 @@ class Simulator(Precise):
         """How many frames of data it takes to hold `frames` at our time stride."""
         return (frames - 1) * self.time_stride + 1
 
-    def check(self, trajectory: Trajectory, frames: int) -> None:
-        """Refuses a trajectory that does not suit us or is too short to give `frames`. Reads no frame."""
+    def check(self, trajectory: Trajectory, frames: int) -> PyTree:
+        """Refuses a trajectory that does not suit us or is too short to give `frames`; else gives its conditions."""
         self.binding.locate(trajectory)
-        self.conditions(trajectory)
+        conditions = self.conditions(trajectory)
         if len(trajectory) < self.span(frames):
             raise InputError(
                 f"{trajectory.source} has {len(trajectory)} frames, but {self.span(frames)} are needed "
                 f"({frames} at a time stride of {self.time_stride})"
             )
+        return conditions
 
     def observe(self, trajectory: Trajectory, frames: int) -> Observation:
         """Reads the last `frames` frames at our time stride."""
-        self.check(trajectory, frames)
+        conditions = self.check(trajectory, frames)
         fields: Any = self.binding.select(trajectory[-self.span(frames) :: self.time_stride])
-        return Observation(fields, self.conditions(trajectory))
+        return Observation(fields, conditions)
 
     def targets(self, trajectory: Trajectory, start: int, steps: int) -> Float[Array, "steps *space channel"]:
         """The true frames that a forecast of `steps` from `trajectory[:start]` predicts."""
@@ -139,7 +180,8 @@ class Simulator(Precise):
                 f"{trajectory.source} has {len(trajectory)} frames, but {steps} steps from start={start} "
                 f"at a time stride of {self.time_stride} need {stop}"
             )
-        return jnp.asarray(self.binding.select(trajectory[start - 1 + self.time_stride : stop : self.time_stride]))
+        frames = trajectory[start - 1 + self.time_stride : stop : self.time_stride]
+        return jnp.asarray(self.bind(trajectory).binding.select(frames))
 
     def with_precision(self, precision: Precision) -> Self:
         """A copy that computes in `float32`, `highest` or `mixed` precision, on the same weights."""

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NoReturn, Self
 
@@ -29,6 +30,20 @@ class Boundary(IntEnum):
 
 
 Boundaries = tuple[tuple[Boundary, Boundary], ...]
+#: A value for each channel name, under each kind of statistic, such as `rms_delta`.
+Statistics = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The dataset that a trajectory belongs to. Foundation models treat fields by the dataset's name and scales."""
+
+    name: str
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """Those of the train split, where it is known."""
+        return None
 
 
 class Stored(ABC):
@@ -55,6 +70,7 @@ class Trajectory:
         varying_scalars: `(time,)` series by name.
         time: `(time,)`, the time of each frame.
         coordinates: the grid points of each space axis, by the axis's name.
+        dataset: the name of the dataset, by which a Walrus checkpoint chooses its field transforms.
         source: where the frames come from, for messages.
     """
 
@@ -70,6 +86,7 @@ class Trajectory:
         varying_scalars: Mapping[str, Float[np.ndarray, " time"]] | None = None,
         time: Float[np.ndarray, " time"] | None = None,
         coordinates: Mapping[str, Float[np.ndarray, " _"]] | None = None,
+        dataset: str | Origin = "",
         source: str = "the trajectory",
     ) -> None:
         self._fields = _as_float32(fields)
@@ -86,6 +103,7 @@ class Trajectory:
         self.varying_scalars = {name: _as_float32(series) for name, series in (varying_scalars or {}).items()}
         self.time = None if time is None else _as_float32(time)
         self.coordinates = dict(coordinates or {})
+        self.dataset = Origin(dataset) if isinstance(dataset, str) else dataset
         self.source = source
         if several := [name for name, value in self.scalars.items() if value.shape != ()]:
             raise InputError(f"scalars must be single numbers, unlike {listing(several)}")
@@ -132,13 +150,14 @@ class Trajectory:
         # JAX would sort a dict's keys, and the order of scalars and axes has meaning.
         tables = (self.scalars, self.varying_scalars, self.coordinates)
         arrays = (self.fields, self.constant_fields, self.time, *(tuple(table.values()) for table in tables))
-        return arrays, (self.names, self.constant_names, self.boundaries, *(tuple(table) for table in tables))
+        static = (self.names, self.constant_names, self.boundaries, self.dataset)
+        return arrays, (*static, *(tuple(table) for table in tables))
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
         self = object.__new__(cls)
         self._fields, self._constant_fields, self.time, *values = arrays
-        self.names, self.constant_names, self.boundaries, *keys = static
+        self.names, self.constant_names, self.boundaries, self.dataset, *keys = static
         self.scalars, self.varying_scalars, self.coordinates = (
             dict(zip(*table, strict=True)) for table in zip(keys, values, strict=True)
         )

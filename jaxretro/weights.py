@@ -36,6 +36,11 @@ def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:
     return jax.tree.unflatten(jax.tree.structure(module), leaves)
 
 
+def copied(module: Module) -> Module:
+    """A copy on the same arrays, whose attributes may be set, also under `jit`."""
+    return with_arrays(module, {})
+
+
 def shapes_of(module: Module) -> Module:
     """The module without its values, to close over or to fill."""
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)

@@ -5,22 +5,19 @@ python scripts/benchmark.py lola --upstream ~/lola_crps
 
 import argparse
 import dataclasses
+import importlib
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
 
 import numpy as np
-import workloads as w
-from workloads import Job, Sizes
+from workloads import Job, Workload
 from workloads.measure import OURS, UPSTREAM, Measurement, device, isolated, measure, prepare_loader
 
-GPU_WORKLOADS = ["step", "rollout", "crps"]
-CPU_WORKLOADS = ["window", "step", "decoder", "rollout", "crps", "loader"]
+FAMILIES = ["lola", "walrus"]
 GPU_BUDGET_SECONDS = 450
-CPU_SIZES = Sizes(step_batch=1, rollout_members=2, rollout_frames=4)
-TINY_SIZES = Sizes(32, 2, 16, (8, 16), 1, (16, 8), 2, 2, 8, 32, 2)
 COLUMNS = [
     "Workload",
     "Variant",
@@ -35,30 +32,13 @@ COLUMNS = [
 ]
 
 
-class Workload(NamedTuple):
-    title: str
-    units: int = 1  # that one run does, and that times are given per
-    tflop: float | None = None
-
-
-def describe(sizes: Sizes) -> dict[str, Workload]:
-    members, frames = sizes.rollout_members, sizes.rollout_frames
-    rollout_tflop = members * frames * (w.WINDOW_TFLOP / 4 + w.DECODER_TFLOP) + w.DECODER_TFLOP
-    return {
-        "window": Workload("Lola window, 4 members", 1, 4 * w.WINDOW_TFLOP),
-        "step": Workload(f"Lola CRPS step, {sizes.step_batch} x 4", 1, 3 * 4 * sizes.step_batch * w.WINDOW_TFLOP),
-        "decoder": Workload("Lola decoder, 1 frame", 1, w.DECODER_TFLOP),
-        "rollout": Workload(f"Lola rollout, {members} members, per frame of {frames}", frames, rollout_tflop),
-        "crps": Workload(f"Fair CRPS and gradient, {w.CRPS_MEMBERS} x {sizes.crps_side**2:,}"),
-        "loader": Workload(f"Loader, per window of {w.LOADER_FRAMES} frames", sizes.loader_batches * w.LOADER_BATCH),
-    }
-
-
 def tolerance(job: Job) -> float:
     """The relative L2 error allowed against the reference."""
     if job.variant in ("mixed", "compiled"):
         return 5e-2
-    return 1e-2 if job.gpu or job.workload == "step" else 1e-4  # TF32; each side draws its own dropout
+    return (
+        1e-2 if job.gpu or job.workload.endswith("step") else 1e-4
+    )  # TF32; each side draws its own dropout and jitter
 
 
 def error(result: Measurement, results: dict[str, Measurement]) -> float | None:
@@ -80,7 +60,7 @@ def row(job: Job, workload: Workload, results: dict[str, Measurement]) -> list[s
         f"ours, {job.variant}" if job.variant in OURS else f"upstream, {job.variant}",
         f"{middle:,.1f} ms",
         f"{low:,.1f} to {high:,.1f}",
-        f"{workload.tflop / result.median:.3g}" if workload.tflop and job.sizes != TINY_SIZES else "",
+        f"{workload.tflop / result.median:.3g}" if workload.tflop else "",
         f"{result.peak_bytes / 1e9:.2f} GB",
         f"{result.compile_seconds:.1f} s",
         *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
@@ -88,12 +68,12 @@ def row(job: Job, workload: Workload, results: dict[str, Measurement]) -> list[s
     ]
 
 
-def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> list[Job]:
-    sizes = TINY_SIZES if arguments.tiny else Sizes() if gpu else CPU_SIZES
+def plan(arguments: argparse.Namespace, family: ModuleType, gpu: bool, scratch: Path) -> list[Job]:
+    sizes = family.TINY_SIZES if arguments.tiny else family.GPU_SIZES if gpu else family.CPU_SIZES
     variants = ["mixed", "shipped", "float32", "compiled"] if arguments.upstream else list(OURS)
     jobs = [
-        Job(workload, variant, sizes, gpu, scratch, arguments.upstream)
-        for workload in arguments.only or (GPU_WORKLOADS if gpu else CPU_WORKLOADS)
+        Job(arguments.family, workload, variant, sizes, gpu, scratch, arguments.upstream)
+        for workload in arguments.only or (family.GPU_WORKLOADS if gpu else family.CPU_WORKLOADS)
         for variant in variants
         if (variant != "compiled" or gpu or arguments.compiled)
         and (workload, variant) not in [("crps", "mixed"), ("loader", "mixed"), ("loader", "compiled")]
@@ -105,15 +85,20 @@ def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> list[Job]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", nargs="?", choices=["lola"], default="lola")
-    parser.add_argument("--upstream", type=Path, help="a copy of cddcam/lola_crps, with its dependencies installed")
-    parser.add_argument("--only", nargs="+", choices=CPU_WORKLOADS, help="the workloads to run")
+    parser.add_argument("family", nargs="?", choices=FAMILIES, default="lola")
+    parser.add_argument(
+        "--upstream", type=Path, help="your copy of the family's PyTorch code, with its dependencies installed"
+    )
+    parser.add_argument("--only", nargs="+", help="the workloads to run")
     parser.add_argument("--compiled", action="store_true", help="time upstream under torch.compile on a CPU too")
     parser.add_argument("--budget", type=float, help=f"stop after so many seconds (on a GPU: {GPU_BUDGET_SECONDS})")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to try the script")
     arguments = parser.parse_args()
-    if arguments.upstream and not (arguments.upstream / "lola" / "surrogate.py").is_file():
-        parser.error(f"{arguments.upstream} is not a copy of cddcam/lola_crps")
+    family = importlib.import_module(f"workloads.{arguments.family}")
+    if arguments.upstream and not (arguments.upstream / family.MARKER).is_file():
+        parser.error(f"{arguments.upstream} is not a copy of {family.UPSTREAM}")
+    if not set(arguments.only or ()) <= set(known := family.describe(family.GPU_SIZES)):
+        parser.error(f"the workloads of {arguments.family} are {', '.join(known)}")
 
     start = time.monotonic()
     gpu, machine = isolated(device)
@@ -121,7 +106,7 @@ def main() -> int:
     results: dict[str, dict[str, Measurement]] = {}
     problems = []
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = plan(arguments, gpu, Path(scratch))
+        jobs = plan(arguments, family, gpu, Path(scratch))
         if any(job.workload == "loader" for job in jobs):
             isolated(prepare_loader, jobs[0])
         for job in jobs:
@@ -137,7 +122,8 @@ def main() -> int:
     for name, measured in results.items():
         for variant in (variant for variant in UPSTREAM + OURS if variant in measured):
             job = dataclasses.replace(jobs[0], workload=name, variant=variant)
-            rows.append(row(job, describe(job.sizes)[name], measured))
+            workload = family.describe(job.sizes)[name]
+            rows.append(row(job, workload._replace(tflop=None) if arguments.tiny else workload, measured))
             difference = error(measured[variant], measured)
             if difference is not None and not difference <= tolerance(job):
                 problems.append(f"{name}, {variant}: differs from the reference by more than {tolerance(job):g}")

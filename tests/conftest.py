@@ -31,3 +31,10 @@ def deterministic(cases):
 @pytest.fixture(scope="session")
 def probabilistic(cases):
     return cases["rb_crps"]
+
+
+@pytest.fixture(scope="session")
+def walrus():
+    from helpers import WalrusCase
+
+    return {name: WalrusCase(name) for name in ("periodic_2d", "wall_2d_dcp", "crps_2d", "mixed_3d")}

@@ -1,10 +1,14 @@
+import shutil
+import zlib
 from functools import cached_property
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import yaml
 from flax import nnx
+from omegaconf import OmegaConf
 
 import jaxretro
 from jaxretro.binding import Binding, Channel
@@ -75,3 +79,40 @@ def random_walks(count=4, frames=12, grid=(6,), names=("u",), seed=0):
     jumps = rng.normal(size=(count, frames, *[1] * len(grid), len(names)))
     fields = rng.normal(size=(count, 1, *grid, len(names))) + jumps.cumsum(axis=1)
     return [jaxretro.Trajectory(walk, names=names) for walk in fields]
+
+
+class WalrusCase:
+    def __init__(self, name):
+        self.folder = DATA / "walrus" / name
+        self.file = self.folder / "data.hdf5"
+        self.expected = dict(np.load(self.folder / "expected.npz"))
+        self.data = jaxretro.open_well(self.file)
+        self.history = self.data[0][:6]
+
+    @cached_property
+    def sim(self):
+        return convert(self.folder).with_precision("highest")
+
+    def sampled(self, array, name):
+        """The grid points that the reference keeps of `(..., *space, channel)`."""
+        return np.asarray(array)[..., *(slice(None, None, step) for step in self.expected[f"{name}_strides"]), :]
+
+
+def seeded(name, *shape):
+    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+
+
+def seeded_weight(key, shape):
+    """Large enough for every layer to matter."""
+    return seeded(key, *shape) / np.float32(np.sqrt(np.prod(shape[1:]) if len(shape) > 1 else 1))
+
+
+def merged(values, changes):
+    return OmegaConf.to_container(OmegaConf.merge(values, changes))
+
+
+def edited_config(source, folder, changes, name="extended_config.yaml"):
+    """A copy of a checkpoint folder with other values in its config."""
+    folder = shutil.copytree(source, folder)
+    (folder / name).write_text(yaml.safe_dump(merged(yaml.safe_load((folder / name).read_text()), changes)))
+    return folder

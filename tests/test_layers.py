@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from helpers import relative_error
+from helpers import relative_error, seeded
 
+from jaxretro.layers.attention import attend_briefly
 from jaxretro.layers.dropout import dropout
 from jaxretro.layers.linear import Conv, Linear
-from jaxretro.layers.patches import fold, unfold
+from jaxretro.layers.patches import fold, overlap_add, overlapping_patches, unfold
 from jaxretro.layers.precision import set_precision
 
 
@@ -55,3 +56,26 @@ def test_dropout_keeps_the_mean_and_is_independent_between_rows_and_neighbours()
     rows = np.concatenate([result, np.roll(result[:1], 1, axis=1), np.roll(result[:1], 1, axis=2)]).reshape(10, -1)
     assert np.abs(np.corrcoef(rows) - np.eye(10)).max() < 0.012
     np.testing.assert_array_equal(dropout(jnp.ones((2, 256, 512)), 0.25, keys[3:5]), result[3:5])
+
+
+@pytest.mark.parametrize("strides", [(6, 2), (1, 8, 4)])
+def test_overlapping_patches_give_pytorchs_strided_convolutions(strides):
+    axes, functional = len(strides), torch.nn.functional
+    x, kernel = seeded("x", 2, *(8 + 2 * stride for stride in strides), 3), seeded("kernel", *[8] * axes, 3, 5)
+    theirs = torch.tensor(kernel).movedim((-1, -2), (0, 1))
+    down = getattr(functional, f"conv{axes}d")(torch.tensor(x).movedim(-1, 1), theirs, stride=strides)
+    up = getattr(functional, f"conv_transpose{axes}d")(down, theirs, stride=strides)
+    ours = overlapping_patches(jnp.asarray(x), 8, strides) @ kernel.reshape(-1, 5)
+    assert relative_error(ours, down.movedim(1, -1)) < 1e-5
+    assert relative_error(overlap_add(ours @ kernel.reshape(-1, 5).T, 8, strides), up.movedim(1, -1)) < 1e-5
+
+
+@pytest.mark.parametrize(("tokens", "as_on_a_gpu"), [(1056, False), (5, True)])
+def test_brief_attention_equals_pytorchs(tokens, as_on_a_gpu, monkeypatch):
+    """At Walrus's full size too, where jaxlib 0.10.2 miscompiles the form that a GPU takes."""
+    if as_on_a_gpu:
+        monkeypatch.setattr("jaxretro.layers.attention.on_cpu", lambda: False)
+    arrays, bias = [seeded(name, 1, 6, tokens, 16, 68) for name in "qkv"], seeded("bias", 6, 6, 16)
+    tensors = [torch.tensor(array).movedim(1, 3) for array in arrays]
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, torch.tensor(bias).movedim(2, 0))
+    assert relative_error(jax.jit(attend_briefly)(*arrays, bias), expected.movedim(3, 1)) < 1e-5

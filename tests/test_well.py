@@ -13,13 +13,17 @@ from the_well.data import WellDataset
 from jaxretro import InputError, Trajectory, open_well
 from jaxretro.data.batches import Windows, batches
 from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
-from jaxretro.data.statistics import KINDS, compute_statistics, read_statistics
+from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
 from jaxretro.data.writer import write_well_file
 from jaxretro.trajectory import Boundary
 
 WELL = DATA / "well"
 DATASETS = sorted(path.parent.name for path in WELL.glob("*/case.json"))
 QUIRKS = json.loads((WELL / "quirks/cases.json").read_text())
+
+
+def read_statistics(path):
+    return training_statistics(open_well(path, "train"))
 
 
 def normalised(fields, names, statistics, kind):

@@ -32,6 +32,7 @@ def demo(
     assignments: Assignments = None,
     out: Annotated[Path, Option(help="The folder for data, runs and report.")] = Path("jaxretro-demo"),
     seed: Seed = 0,
+    backbone: Annotated[Literal["lola", "walrus"], Option(help="The model family.")] = "lola",
 ) -> None:
     """Run the whole method on simulated turbulence.
 
@@ -40,7 +41,7 @@ def demo(
     from jaxretro.cli.printing import print_summary
     from jaxretro.demo import run_demo
 
-    evaluation = run_demo(out, seed, assignments or [])
+    evaluation = run_demo(out, seed, [f"family={backbone}", *(assignments or [])])
     print_summary(evaluation)
     for baseline in ("finetuned", "climatology"):
         print(
@@ -51,10 +52,12 @@ def demo(
 
 @app.command()
 def convert(
-    source: Annotated[Path, Argument(help="A Lola run folder, or a weight file in one.")],
+    source: Annotated[Path, Argument(help="A weight file, a run or checkpoint folder, or a hub id.")],
     out: Annotated[Path, Argument(help="The checkpoint folder to write.")],
-    autoencoder: Annotated[Path | None, Option(help="The autoencoder's run folder, if it is not inside.")] = None,
-    context: Annotated[int, Option(min=1, help="Frames of each window that a rollout gives.")] = 1,
+    autoencoder: Annotated[Path | None, Option(help="Lola: the autoencoder's run folder, if not inside.")] = None,
+    context: Annotated[int | None, Option(min=1, help="Frames given. [default: Lola 1, Walrus as trained]")] = None,
+    jitter: Annotated[bool | None, Option(help="Walrus: shift patches at random. [default: as trained]")] = None,
+    patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Convert a PyTorch checkpoint."""
@@ -62,11 +65,12 @@ def convert(
     from jaxretro.weights import count_parameters
 
     checkpoint.require_writable(out, overwrite)
-    sim = converters.convert(source, autoencoder=autoencoder, context=context)
+    sim = converters.convert(source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch)
     checkpoint.save(sim, out, overwrite=overwrite)
     counts = count_parameters(sim)
+    fields = f" for {', '.join(sim.names)}" if sim.names else ""
     print(
-        f"Wrote {out}: {sim.family} for {', '.join(sim.names)}. Parameters: {counts['backbone']:,} in the backbone, "
+        f"Wrote {out}: {sim.family}{fields}. Parameters: {counts['backbone']:,} in the backbone, "
         f"{counts['new']:,} in the noise branch, {counts['frozen']:,} frozen"
     )
 

@@ -1,22 +1,51 @@
 """PyTorch checkpoints to simulators. Reading them needs the `convert` extra."""
 
+import inspect
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from jaxretro.converters import walrus
+from jaxretro.converters.hub import locate
 from jaxretro.converters.lola import convert_lola
+from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Simulator
 
 __all__ = ["convert"]
 
 
 def convert(
-    source: str | os.PathLike[str], *, autoencoder: str | os.PathLike[str] | None = None, context: int = 1
+    source: str | os.PathLike[str],
+    *,
+    autoencoder: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    jitter: bool | None = None,
+    patch: int | Sequence[int] | None = None,
 ) -> Simulator:
     """Converts a PyTorch checkpoint exactly. Nothing in the files is run as code.
 
     Args:
-        source: a Lola run folder, whose `state.pth` is read, or another weight file inside one.
-        autoencoder: the autoencoder's run folder or weight file, if `source` does not hold or link to it.
-        context: how many frames of each window a rollout gives.
+        source: a weight file, a run or checkpoint folder, or a hub id. The config beside it tells the family.
+        autoencoder: Lola's autoencoder, as a run folder or weight file, if `source` does not hold or link to it.
+        context: how many frames a rollout gives the network. By default 1 for Lola, and as in training for Walrus.
+        jitter: whether Walrus shifts its patches at random; as its config says by default.
+        patch: Walrus's patch size, for all axes or for each; by default it follows from the grid.
     """
-    return convert_lola(Path(source), None if autoencoder is None else Path(autoencoder), context)
+    path = locate(Path(source))
+    family, converter = _recognise(path)
+    options = {"autoencoder": autoencoder, "context": context, "jitter": jitter, "patch": patch}
+    given = {name: value for name, value in options.items() if value is not None}
+    if foreign := [name for name in given if name not in inspect.signature(converter).parameters]:
+        raise InputError(f"{source} is a {family} checkpoint, which takes no {listing(foreign)}")
+    return converter(path, **given)
+
+
+def _recognise(path: Path) -> tuple[str, Callable[..., Simulator]]:
+    folder = path if path.is_dir() else path.parent
+    if (folder / "config.yaml").is_file() and not (folder / walrus.CONFIG).is_file():
+        return "Lola", convert_lola
+    if walrus.find_config(path):
+        return "Walrus", walrus.convert_walrus
+    raise InputError(
+        f"{folder} has no config.yaml (Lola) or {walrus.CONFIG} (Walrus); weights convert only beside their config"
+    )

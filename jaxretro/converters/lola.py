@@ -1,27 +1,25 @@
 """Lola's run folders to a simulator."""
 
 import logging
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import jax
-from flax import nnx
-
+from jaxretro.backbones import blank
 from jaxretro.backbones.lola import Lola, LolaConfig
 from jaxretro.binding import Binding
 from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, EmulatorRun
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
-from jaxretro.converters.table import check_keys, from_torch
+from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.errors import InputError, listing
-from jaxretro.noise import NoiseConfig, blank_branch
+from jaxretro.noise import NoiseConfig
 from jaxretro.settings import parse, read_yaml
-from jaxretro.weights import named_arrays, with_arrays
 
 log = logging.getLogger(__name__)
 
 
-def convert_lola(source: Path, autoencoder: Path | None, context: int) -> Lola:
+def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None, context: int = 1) -> Lola:
     values, config_path, weights_path = _open_run(source)
     if "denoiser" in values:
         raise InputError(f"{source} is a diffusion run; only deterministic and CRPS runs convert")
@@ -32,23 +30,18 @@ def convert_lola(source: Path, autoencoder: Path | None, context: int) -> Lola:
     if autoencoder is None:
         network, autoencoder_weights = None, None
     else:
-        network, autoencoder_weights = _open_autoencoder(autoencoder, run)
+        network, autoencoder_weights = _open_autoencoder(Path(autoencoder), run)
 
     config = parse(LolaConfig, run.translate(network, context), config_path)
     binding = parse(Binding, {"channels": run.dataset.channels(), "time_stride": run.trajectory.stride}, config_path)
     features = run.surrogate.noise_emb_features
     noise = NoiseConfig(features=features, blocks=run.surrogate.noise_layers) if features else None
-    sim = blank_branch(jax.eval_shape(lambda: Lola(config, binding, nnx.Rngs(0))), noise)
+    sim = blank(Lola, config, binding, noise)
 
     tables = {weights_path: list(emulator_rows(config, noise))}
     if config.autoencoder and autoencoder_weights:
         tables[autoencoder_weights] = list(autoencoder_rows(config.autoencoder))
-    states = {path: read_state_dict(path, nested_under="model_state_dict") for path in tables}
-    for path, table in tables.items():
-        check_keys(table, states[path], named_arrays(sim), path)
-    for path, table in tables.items():
-        sim = with_arrays(sim, from_torch(table, states.pop(path), path))
-    return sim
+    return filled(sim, {path: (table, read_state_dict(path, ("model_state_dict",))) for path, table in tables.items()})
 
 
 def _open_run(path: Path) -> tuple[dict[str, Any], Path, Path]:

@@ -9,8 +9,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from jaxretro.backbones.lola.config import Saturation
-from jaxretro.binding import Transform
-from jaxretro.noise import Blocks
 
 Depth = Annotated[NonNegativeInt, Field(le=1024)]
 
@@ -34,7 +32,7 @@ class Dataset(BaseModel):
     name: str = ""
     fields: list[str]
     stats: Statistics
-    transform: dict[NonNegativeInt, Transform] = {}
+    transform: dict[NonNegativeInt, Literal["identity", "log", "log1p", "log_eps", "arcsinh"]] = {}
     augment: list[str] = []
     param_names: list[str] | None = None
 
@@ -113,7 +111,7 @@ class Surrogate(Network):
     unpatch_size: None = None
     window_size: None = None
     noise_emb_features: NonNegativeInt = 0
-    noise_layers: Blocks = "all"
+    noise_layers: Literal["all", "half"] = "all"
 
     def model_post_init(self, _: Any) -> None:
         if (self.arch == "vit_with_noise") != (self.noise_emb_features > 0):

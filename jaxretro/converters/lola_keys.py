@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from jaxretro.backbones.lola import AutoencoderConfig, LolaConfig
-from jaxretro.converters.table import Row, layer
+from jaxretro.converters.table import CONV, Row, layer, mlp, noise_embedding
 from jaxretro.noise import NoiseConfig
-
-CONV = "o i ... -> ... i o"
 
 
 def emulator_rows(config: LolaConfig, noise: NoiseConfig | None) -> Iterator[Row]:
@@ -31,13 +29,11 @@ def emulator_rows(config: LolaConfig, noise: NoiseConfig | None) -> Iterator[Row
     if config.label is None:
         yield Row(f"{block}.ada_zero", "transformer.label.values", blocks=blocks)
     else:
-        yield from _mlp("label_embedding", "transformer.label.embedding")
-        yield from _mlp(f"{block}.ada_zero", "transformer.label.heads", blocks)
+        yield from mlp("label_embedding", "transformer.label.embedding")
+        yield from mlp(f"{block}.ada_zero", "transformer.label.heads", blocks)
     if noise is not None:
-        yield from _mlp("noise_embedding", "noise_embedding.mlp")
-        yield Row("noise_embedding.3.weight", "noise_embedding.norm.scale")
-        yield Row("noise_embedding.3.bias", "noise_embedding.norm.bias")
-        yield from _mlp(f"{block}.ada_zero_noise", "transformer.noise.heads", blocks[:: noise.every])
+        yield from noise_embedding("noise_embedding")
+        yield from mlp(f"{block}.ada_zero_noise", "transformer.noise.heads", noise.chosen(sizes.blocks))
 
 
 def autoencoder_rows(config: AutoencoderConfig) -> Iterator[Row]:
@@ -53,11 +49,6 @@ def autoencoder_rows(config: AutoencoderConfig) -> Iterator[Row]:
         for block in range(blocks):
             yield from _residual_block(f"{descent}.{1 + block}", f"{encoder}.blocks.{block}", heads)
             yield from _residual_block(f"{ascent}.{first + block}", f"{decoder}.blocks.{block}", heads)
-
-
-def _mlp(source: str, target: str, blocks: range | None = None) -> Iterator[Row]:
-    yield from layer(f"{source}.0", f"{target}.hidden", blocks=blocks)
-    yield from layer(f"{source}.2", f"{target}.output", blocks=blocks)
 
 
 def _residual_block(source: str, target: str, heads: int) -> Iterator[Row]:

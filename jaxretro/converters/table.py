@@ -1,15 +1,23 @@
 """Key tables, and the engine that runs one in either direction."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from einops import rearrange
 
+from jaxretro.converters.torch_file import StateDict
 from jaxretro.errors import InputError, by, listing
-from jaxretro.weights import Arrays
+from jaxretro.weights import Arrays, Module, named_arrays, with_arrays
+
+CONV = "o i ... -> ... i o"
+
+#: What stands for `{}` in the keys of a stack, usually the blocks' numbers.
+Blocks = Sequence[int | str] | None
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Row:
     target: str
     layout: str = "... -> ..."
     sizes: Mapping[str, int] = field(default_factory=dict)
-    blocks: range | None = None
+    blocks: Blocks = None
 
     @property
     def keys(self) -> list[str]:
@@ -42,11 +50,26 @@ class Row:
 
 
 def layer(
-    source: str, target: str, layout: str = "o i -> i o", *, blocks: range | None = None, **sizes: int
+    source: str, target: str, layout: str = "o i -> i o", *, blocks: Blocks = None, **sizes: int
 ) -> Iterator[Row]:
     """The weight and bias of a linear layer or a convolution."""
     yield Row(f"{source}.weight", f"{target}.kernel", layout, sizes, blocks)
     yield Row(f"{source}.bias", f"{target}.bias", blocks=blocks)
+
+
+def layer_norm(source: str, target: str, blocks: Blocks = None) -> Iterator[Row]:
+    yield Row(f"{source}.weight", f"{target}.scale", blocks=blocks)
+    yield Row(f"{source}.bias", f"{target}.bias", blocks=blocks)
+
+
+def mlp(source: str, target: str, blocks: Blocks = None) -> Iterator[Row]:
+    yield from layer(f"{source}.0", f"{target}.hidden", blocks=blocks)
+    yield from layer(f"{source}.2", f"{target}.output", blocks=blocks)
+
+
+def noise_embedding(source: str) -> Iterator[Row]:
+    yield from mlp(source, "noise_embedding.mlp")
+    yield from layer_norm(f"{source}.3", "noise_embedding.norm")
 
 
 def to_torch(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
@@ -56,7 +79,7 @@ def to_torch(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
     }
 
 
-def check_keys(table: Sequence[Row], state: Mapping[str, np.ndarray], shapes: Arrays, source: object) -> None:
+def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: object) -> None:
     """Stops on a key that is unknown, missing or of the wrong shape. `shapes` are those of our arrays."""
     wanted = jax.eval_shape(lambda arrays: to_torch(table, arrays), shapes)
     problems = {
@@ -72,14 +95,27 @@ def check_keys(table: Sequence[Row], state: Mapping[str, np.ndarray], shapes: Ar
         raise InputError(f"{source} does not fit its config; {'; '.join(found)}")
 
 
-def from_torch(table: Sequence[Row], state: Mapping[str, np.ndarray], source: object) -> Arrays:
+def from_torch(table: Sequence[Row], state: StateDict, source: object) -> Arrays:
     """Our arrays, from a state dict that has passed `check_keys`."""
     arrays = {}
-    for row in table:
-        if broken := [key for key in row.keys if not np.isfinite(state[key]).all()]:
-            raise InputError(f"{source}: {listing(broken)} has non-finite values")
-        tensors = [row.forward(state[key]) for key in row.keys]
-        array = tensors[0] if row.blocks is None else np.stack(tensors)
-        # XLA would share a contiguous array's memory, which is the mapped file's; it copies the others as it reorders.
-        arrays[row.target] = jax.device_put(array.copy() if array.flags.c_contiguous else array).block_until_ready()
+    # An array may be held twice while it moves to the device, so the largest go first, while little else is held.
+    for row in sorted(table, key=lambda row: -len(row.keys) * math.prod(state[row.keys[0]].shape)):
+        for index, key in enumerate(row.keys):
+            tensor = state[key].read()
+            if not np.isfinite(tensor).all():
+                raise InputError(f"{source}: {key} has non-finite values")
+            tensor = row.forward(tensor)
+            if index == 0:
+                stacked = np.empty((len(row.keys), *tensor.shape), np.float32)
+            stacked[index] = tensor
+        arrays[row.target] = jax.device_put(stacked[0] if row.blocks is None else stacked).block_until_ready()
     return arrays
+
+
+def filled(module: Module, files: Mapping[Path, tuple[Sequence[Row], StateDict]]) -> Module:
+    """The module with the weights of these files. All are checked before memory is taken for any."""
+    for path, (table, state) in files.items():
+        check_keys(table, state, named_arrays(module), path)
+    for path, (table, state) in files.items():
+        module = with_arrays(module, from_torch(table, state, path))
+    return module

@@ -1,42 +1,86 @@
-"""Reading a PyTorch state dict without running code from it."""
+"""Reading a PyTorch state dict one tensor at a time, and without running code from it."""
 
 import pickle
 import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from jaxretro.converters.extra import import_extra
 from jaxretro.errors import InputError
 
-_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # from DDP and torch.compile
+# From DDP, torch.compile, FSDP and activation checkpointing.
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# Pages of a mapped file count as the process's memory until it is closed, so it is reopened after this many bytes.
+_MAPPED_BYTES = 2**28
 
 
-def read_state_dict(path: Path, nested_under: str) -> dict[str, np.ndarray]:
-    """The file's tensors, memory-mapped. A training checkpoint keeps them under the key `nested_under`."""
-    try:
-        import torch
-    except ModuleNotFoundError:
-        raise InputError(
-            "converting needs PyTorch: install jaxretro's `convert` extra, or `pip install torch`"
-        ) from None
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    #: Gives float32 values, which may share the file's memory.
+    read: Callable[[], np.ndarray]
+
+
+StateDict = dict[str, StoredTensor]
+
+
+def read_state_dict(path: Path, nested_under: tuple[str, ...]) -> StateDict:
+    """A training checkpoint keeps its tensors under the keys `nested_under`."""
     if not path.is_file():
         raise InputError(f"{path} does not exist")
+    file = _MappedFile(path, nested_under)
+    for key, tensor in file.state.items():
+        require_floating(tensor, f"{path}: {key}")
+    return unwrapped(
+        {key: StoredTensor(tuple(tensor.shape), partial(file.read, key)) for key, tensor in file.state.items()}, path
+    )
+
+
+def load_tensors(file: Path | IO[bytes], source: object) -> Any:
+    torch = import_extra("torch")
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
     except pickle.UnpicklingError:
-        raise InputError(f"{path} holds Python objects besides tensors; loading them could run code") from None
+        raise InputError(f"{source} holds Python objects besides tensors; loading them could run code") from None
     except (RuntimeError, OSError, EOFError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise InputError(f"{path} is not a whole PyTorch zip file; was its download cut short? ({reason})") from None
-    state = contents.get(nested_under, contents) if isinstance(contents, dict) else None
-    if not isinstance(state, dict):
-        raise InputError(f"{path} does not hold a state dict")
-    arrays = {}
+        raise InputError(f"{source} is not a whole PyTorch zip file; was its download cut short? ({reason})") from None
+
+
+def require_floating(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, import_extra("torch").Tensor) or not tensor.is_floating_point():
+        raise InputError(f"{name} is not a floating-point tensor")
+
+
+def unwrapped(state: Mapping[Any, StoredTensor], source: object) -> StateDict:
+    """Without what wrapper modules add to the keys."""
+    tensors = {}
     for key, tensor in state.items():
-        name = _WRAPPER_PREFIXES.sub("", str(key))
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
-            raise InputError(f"{path}: {key} is not a floating-point tensor")
-        if name in arrays:
-            raise InputError(f"{path}: {name} occurs twice, with different prefixes")
-        arrays[name] = tensor.detach().float().numpy()
-    return arrays
+        name = _WRAPPERS.sub("", str(key))
+        if name in tensors:
+            raise InputError(f"{source}: {name} occurs twice, with different prefixes")
+        tensors[name] = tensor
+    return tensors
+
+
+class _MappedFile:
+    def __init__(self, path: Path, nested_under: tuple[str, ...]) -> None:
+        self.path, self.nested_under = path, nested_under
+        self._open()
+
+    def _open(self) -> None:
+        state = load_tensors(self.path, self.path)
+        for key in self.nested_under:
+            state = state.get(key, state) if isinstance(state, dict) else state
+        if not isinstance(state, dict):
+            raise InputError(f"{self.path} does not hold a state dict")
+        self.state, self.touched = state, 0
+
+    def read(self, key: str) -> np.ndarray:
+        if self.touched > _MAPPED_BYTES:
+            self._open()
+        self.touched += self.state[key].nbytes
+        return self.state[key].detach().float().numpy()

@@ -1,5 +1,7 @@
 """Shuffled batches of training windows. Their order follows from the seed and the step, so resuming is a seek."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import grain
@@ -15,17 +17,23 @@ _PREFETCHED_BATCHES = 4
 
 
 class Windows:
-    """Every training window of every trajectory, as the simulator observes it."""
+    """Every training window of every trajectory, as the simulator observes it.
+
+    Windows are numbered group by group. Those of a group can share a batch; Walrus, for one, pads by boundary type.
+    """
 
     def __init__(self, sim: Simulator, data: Sequence[Trajectory]) -> None:
         self.sim = sim
-        self.trajectories = list(data)
+        groups = defaultdict(list)
+        for trajectory in data:
+            groups[jax.tree.structure(sim.check(trajectory, sim.window_length))].append(trajectory)
+        self.trajectories = [trajectory for group in groups.values() for trajectory in group]
         if not self.trajectories:
-            raise InputError("there are no trajectories to train on")
+            raise InputError("there are no trajectories to read windows from")
         require_one_grid(self.trajectories)
-        for trajectory in self.trajectories:
-            sim.check(trajectory, sim.window_length)
         self.spans = Spans(self.trajectories, sim.span(sim.window_length))
+        bounds = self.spans.offsets[np.cumsum([0, *map(len, groups.values())])].tolist()
+        self.groups = list(itertools.starmap(range, itertools.pairwise(bounds)))
         sim.binding.check_values(np.asarray(self[0].fields), self.trajectories[0].source)
 
     def __len__(self) -> int:
@@ -47,7 +55,24 @@ class Windows:
 
 def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterDataset[Observation]:
     """The batches of these steps, read ahead on threads. Each pass over the windows has a new order."""
-    passes = -(-steps.stop * size // len(windows))
-    order = grain.MapDataset.range(len(windows)).shuffle(seed).repeat(passes).batch(size, batch_fn=list)
+
+    def shuffled(group: range) -> grain.MapDataset[list[int]]:
+        passes = -(-steps.stop * size // len(group))
+        return grain.MapDataset.range(group.start, group.stop).shuffle(seed).repeat(passes).batch(size, batch_fn=list)
+
+    order = _interleaved(
+        [shuffled(group) for group in windows.groups], list(map(len, windows.groups)), seed, steps.stop
+    )
     options = grain.ReadOptions(num_threads=_PREFETCHED_BATCHES, prefetch_buffer_size=_PREFETCHED_BATCHES)
     return order[steps.start : steps.stop].map(windows.stack).to_iter_dataset(options)
+
+
+def _interleaved(groups: list[grain.MapDataset], sizes: list[int], seed: int, steps: int) -> grain.MapDataset:
+    """Each step takes the next batch of one group, drawn in proportion to its size."""
+    if len(groups) == 1:
+        return groups[0]
+    chosen = np.random.default_rng(seed).choice(len(groups), steps, p=np.divide(sizes, sum(sizes)))
+    taken = np.zeros(steps, int)
+    for group in range(len(groups)):
+        taken[chosen == group] = np.arange(np.sum(chosen == group))
+    return grain.MapDataset.range(steps).map(lambda step: groups[chosen[step]][int(taken[step])])

@@ -16,7 +16,8 @@ from einops import reduce
 from jaxtyping import Array, Float, Key
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxretro.data.statistics import write_statistics
+from jaxretro.data.statistics import FILE, compute_statistics, write_statistics
+from jaxretro.data.well import open_well
 from jaxretro.data.writer import write_well_file
 from jaxretro.files import require_free, staged
 from jaxretro.progress import progress_bar
@@ -77,7 +78,8 @@ def simulate_kolmogorov(path: Path, config: KolmogorovConfig) -> None:
                     scalars={"Reynolds": REYNOLDS},
                 )
                 progress.advance(bar, len(indices))
-        write_statistics(draft)
+        data = open_well(draft, "train")
+        write_statistics(draft / FILE, data.fields, compute_statistics(data))
 
 
 def _trajectory(key: Key[Array, ""], frames: int, grid: int, index: int) -> Float[np.ndarray, "time x y"]:

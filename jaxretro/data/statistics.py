@@ -1,54 +1,76 @@
 """A dataset's `stats.yaml`: the scale of each field, and of its change from one frame to the next."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import yaml
 from jaxtyping import Float
 
-from jaxretro.data.well import WellDataset, open_well
+from jaxretro.binding import Binding, Channel
+from jaxretro.data.well_file import Field
 from jaxretro.errors import InputError
 from jaxretro.settings import parse, read_yaml
+from jaxretro.trajectory import Statistics, Trajectory
 
-#: A value for each channel name, under each of `KINDS`. Constant fields have no deltas.
-Statistics = dict[str, dict[str, float]]
-
+#: Constant fields have no deltas.
 KINDS = ("mean", "std", "rms", "mean_delta", "std_delta", "rms_delta")
 FILE = "stats.yaml"
 _READ_VALUES = 2**22  # at a time
+_LEAST_SCALE = 1e-4  # The Well's
 
 
-def read_statistics(path: Path) -> Statistics:
-    """The statistics in the dataset's file. Those that it lacks are computed from the train split."""
-    data = open_well(path, "train")
-    stored = read_yaml(path / FILE) if (path / FILE).is_file() else {}
+def read_statistics(path: Path, fields: Sequence[Field]) -> Statistics:
+    """The kinds that the file holds."""
+    stored = read_yaml(path)
     statistics: Statistics = {}
     for kind in (kind for kind in KINDS if kind in stored):
         statistics[kind] = {}
-        for field in data.fields + (() if kind.endswith("delta") else data.constant_fields):
-            values = parse(list[float], np.ravel(stored[kind].get(field.name, [])).tolist(), f"{path / FILE}, {kind}")
+        for field in (field for field in fields if field.time_varying or not kind.endswith("delta")):
+            values = parse(list[float], np.ravel(stored[kind].get(field.name, [])).tolist(), f"{path}, {kind}")
             if len(values) != len(field.channels):
-                raise InputError(f"{path / FILE}: {kind} needs {len(field.channels)} values for {field.name}")
+                raise InputError(f"{path}: {kind} needs {len(field.channels)} values for {field.name}")
             statistics[kind] |= dict(zip(field.channels, values, strict=True))
-    return statistics if len(statistics) == len(KINDS) else compute_statistics(data) | statistics
+    return statistics
 
 
-def write_statistics(path: Path) -> None:
-    data = open_well(path, "train")
+def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics) -> None:
     nested = {
         kind: {
-            field.name: np.reshape([values[name] for name in field.channels], (len(data.grid),) * field.order).tolist()
-            for field in data.fields + data.constant_fields
+            field.name: np.reshape([values[name] for name in field.channels], (len(field.grid),) * field.order).tolist()
+            for field in fields
             if field.channels[0] in values
         }
-        for kind, values in compute_statistics(data).items()
+        for kind, values in statistics.items()
     }
-    (path / FILE).write_text(yaml.safe_dump(nested), encoding="utf-8")
+    path.write_text(yaml.safe_dump(nested), encoding="utf-8")
 
 
-def compute_statistics(data: WellDataset) -> Statistics:
+def training_statistics(data: Sequence[Trajectory]) -> Statistics:
+    """Those of the dataset that the trajectories come from. What is not known is computed from them."""
+    known = (data[0].dataset.statistics or {}) if len({trajectory.dataset for trajectory in data}) == 1 else {}
+    return known if len(known) == len(KINDS) else compute_statistics(data) | known
+
+
+def standardising_binding(data: Sequence[Trajectory]) -> Binding:
+    """A binding to all of the data's fields, which gives them and their changes mean 0 and variance 1."""
+    statistics = training_statistics(data)
+
+    def channel(name: str, suffixes: dict[str, str]) -> Channel:
+        moments = {}
+        for prefix, suffix in suffixes.items():
+            moments[f"{prefix}mean"] = statistics[f"mean{suffix}"][name]
+            moments[f"{prefix}std"] = max(statistics[f"std{suffix}"][name], _LEAST_SCALE)
+        return Channel(name=name, **moments)  # type: ignore[arg-type]
+
+    return Binding(
+        channels=tuple(channel(name, {"": "", "delta_": "_delta"}) for name in data[0].names or ()),
+        constants=tuple(channel(name, {"": ""}) for name in data[0].constant_names or ()),
+    )
+
+
+def compute_statistics(data: Sequence[Trajectory]) -> Statistics:
     """Unweighted over points, with the population variance, in one pass of bounded memory."""
     sums: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
     for suffix, names, values in _pieces(data):
@@ -63,12 +85,19 @@ def compute_statistics(data: WellDataset) -> Statistics:
     return statistics
 
 
-def _pieces(data: WellDataset) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
-    size = max(_READ_VALUES // (math.prod(data.grid) * len(data.names)), 1)
+def _pieces(data: Sequence[Trajectory]) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
+    names, constant_names = data[0].names, data[0].constant_names
+    if names is None:
+        raise InputError(f"{data[0].source} has no field names; pass names=")
+    binding = Binding(
+        channels=tuple(Channel(name=name) for name in names),
+        constants=tuple(Channel(name=name) for name in constant_names or ()),
+    )
     for trajectory in data:
-        if data.constant_names:
-            yield "", data.constant_names, np.asarray(trajectory.constant_fields, np.float64)
+        size = max(_READ_VALUES // math.prod(trajectory.shape[1:]), 1)
+        if constant_names:
+            yield "", constant_names, np.asarray(binding.read_constants(trajectory), np.float64)
         for start in range(0, len(trajectory), size):
-            frames = np.asarray(trajectory[start : start + size + 1].fields, np.float64)
-            yield "", data.names, frames[:size]
-            yield "_delta", data.names, np.diff(frames, axis=0)
+            frames = np.asarray(binding.select(trajectory[start : start + size + 1]), np.float64)
+            yield "", names, frames[:size]
+            yield "_delta", names, np.diff(frames, axis=0)

@@ -1,16 +1,37 @@
 """A Well dataset as a sequence of trajectories."""
 
+import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
 from jaxretro.data.frames import Opener, StoredFields
+from jaxretro.data.statistics import FILE, KINDS, compute_statistics, read_statistics
 from jaxretro.data.well_file import Field, WellFile, scan_file
 from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Trajectory
+from jaxretro.trajectory import Origin, Statistics, Trajectory
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class WellOrigin(Origin):
+    root: Path
+    fields: tuple[Field, ...]
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        """Those in the dataset's file. What it lacks is computed from the train split, if there is one."""
+        stored = read_statistics(self.root / FILE, self.fields) if (self.root / FILE).is_file() else {}
+        if len(stored) == len(KINDS) or "train" not in find_splits(self.root):
+            return stored or None
+        log.info("Computing the statistics that %s lacks from the train split", self.root / FILE)
+        return compute_statistics(open_well(self.root, "train")) | stored
 
 
 class WellDataset(Sequence[Trajectory]):
@@ -27,6 +48,7 @@ class WellDataset(Sequence[Trajectory]):
         self.constant_fields = tuple(field for field in first.fields if not field.time_varying)
         self.names = _channels(self.fields)
         self.constant_names = _channels(self.constant_fields)
+        self.origin = WellOrigin(self.name, _dataset_folder(first.path), first.fields)
         self._opener = Opener()
         self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
 
@@ -61,6 +83,7 @@ class WellDataset(Sequence[Trajectory]):
             varying_scalars={name: file.varying_scalars[name][index] for name in first.varying_scalars},
             time=file.time[index],
             coordinates=file.coordinates,
+            dataset=self.origin,
             source=f"trajectory {index} of {file.path}",
         )
 
@@ -98,6 +121,16 @@ def find_splits(path: Path) -> dict[str, Path]:
         raise InputError(f"{path} does not exist")
     root = path / "data" if (path / "data").is_dir() else path
     return {split: root / split for split in SPLITS if _data_files(root / split)}
+
+
+def _dataset_folder(file: Path) -> Path:
+    """Above `train` and the like, and above `data`, where the file lies in those."""
+    folder = file.parent
+    if folder.name in SPLITS:
+        folder = folder.parent
+        if folder.name == "data" and not (folder / FILE).is_file():
+            folder = folder.parent
+    return folder
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -44,9 +44,10 @@ def evaluate(
         seed: draws the noise, afresh for each trajectory.
     """
     data, pool = list(data), list(data if climate is None else climate)
-    binding = _shared_fields(models)
     if not data or not pool:
         raise InputError("there are no trajectories to score")
+    models = {name: sim.bind(data[0]) for name, sim in models.items()}
+    binding = _shared_fields(models)
     if members < 2 or (steps is not None and steps < 1) or (start is not None and start < 1):
         raise InputError(f"members must be at least 2, and start and steps at least 1; got {members}, {start}, {steps}")
     start = start or max(sim.span(sim.history_length) for sim in models.values())

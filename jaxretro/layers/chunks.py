@@ -1,4 +1,4 @@
-"""Applying a per-frame network to many frames in bounded memory."""
+"""Applying a function to many rows in bounded memory."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,30 @@ _CPU_POINTS = 2**16
 _GPU_POINTS = 2**21
 
 
-def map_frames(function: Callable[[Array], Array], frames: Shaped[Array, "frame ..."]) -> Shaped[Array, "frame ..."]:
-    """`function(frames)`, in equal chunks, for a function that treats each frame on its own."""
-    points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames)))
-    most = max((_CPU_POINTS if on_cpu() else _GPU_POINTS) // points, 1)
-    if len(frames) <= most:
-        return function(frames)
-    chunks = -(-len(frames) // most)
-    padded = jnp.pad(frames, [(0, -len(frames) % chunks)] + [(0, 0)] * (frames.ndim - 1), "edge")
+def map_frames(
+    function: Callable[..., Array], frames: Shaped[Array, "frame ..."], *others: Shaped[Array, "frame ..."]
+) -> Shaped[Array, "frame ..."]:
+    """`function(frames, *others)` for a network that treats each frame on its own."""
+    points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames, *others)))
+    return map_chunks(function, frames, *others, most=(_CPU_POINTS if on_cpu() else _GPU_POINTS) // points)
+
+
+def map_chunks(
+    function: Callable[..., Array], *arrays: Shaped[Array, "row ..."], most: int
+) -> Shaped[Array, "row ..."]:
+    """`function(*arrays)`, in equal chunks of at most `most` rows, for a function that treats each row on its own."""
+    rows = len(arrays[0])
+    fewest = -(-rows // max(most, 1))
+    if fewest == 1:
+        return function(*arrays)
+    # A few more chunks cost less than padding, which copies.
+    chunks = next((count for count in range(fewest, 2 * fewest) if rows % count == 0), fewest)
+
+    def split(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, -rows % chunks)] + [(0, 0)] * (array.ndim - 1), "edge")
+        return padded.reshape(chunks, -1, *array.shape[1:])
+
     # Rematerialised, so that a gradient too holds the activations of one chunk only.
-    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), padded.reshape(chunks, -1, *frames.shape[1:]))
-    return results.reshape(len(padded), *results.shape[2:])[: len(frames)]
+    apply = jax.checkpoint(lambda chunk: function(*chunk), prevent_cse=False)
+    results = jax.lax.map(apply, [split(array) for array in arrays])
+    return results.reshape(-1, *results.shape[2:])[:rows]

@@ -10,12 +10,29 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxretro.layers.precision import Product, bfloat16_matmul, lax_precision, on_cpu
+from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision, on_cpu
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
 PRODUCT = "product"
 # From this width up, a CPU computes a convolution faster as its patches times a matrix.
 _CPU_PATCH_CHANNELS = 512
+
+
+def multiply(
+    x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: Precision, sensitive: bool
+) -> Float[Array, "*batch outputs"]:
+    """The result is bfloat16 where the product is."""
+    rows = x.reshape(-1, x.shape[-1])
+    if precision == "mixed" and not sensitive:
+        y = bfloat16_matmul(rows.astype(jnp.bfloat16), kernel)
+    else:
+        y = jnp.matmul(rows, kernel, precision=lax_precision(precision))
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def uniform(shape: tuple[int, ...], fan_in: int, rngs: nnx.Rngs) -> Array:
+    """PyTorch's default initial weights."""
+    return rngs.params.uniform(shape, jnp.float32, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
 
 
 class Linear(Product):
@@ -28,26 +45,24 @@ class Linear(Product):
         bias: bool = True,
         sensitive: bool = False,
         scale: float = 1.0,
+        bias_scale: float = 1.0,
         taps: tuple[int, ...] = (),
     ) -> None:
-        bound = 1 / math.sqrt(inputs * math.prod(taps))
-        self.kernel = nnx.Param(scale * rngs.params.uniform((*taps, inputs, outputs), jnp.float32, -bound, bound))
-        self.bias = nnx.Param(rngs.params.uniform((outputs,), jnp.float32, -bound, bound)) if bias else None
+        fan_in = inputs * math.prod(taps)
+        self.kernel = nnx.Param(scale * uniform((*taps, inputs, outputs), fan_in, rngs))
+        self.bias = nnx.Param(bias_scale * uniform((outputs,), fan_in, rngs)) if bias else None
         self.precision = "float32"
         self.sensitive = sensitive
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = checkpoint_name(self._multiply(x), PRODUCT).astype(jnp.float32)
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+    def __call__(
+        self, x: Float[Array, "*batch inputs"], columns: slice = slice(None)
+    ) -> Float[Array, "*batch outputs"]:
+        """With `columns`, only those outputs are computed."""
+        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT).astype(jnp.float32)
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias[columns], y.shape)
 
-    def _multiply(self, x: Array) -> Array:
-        rows = x.reshape(-1, x.shape[-1])
-        kernel = self.kernel[...].reshape(x.shape[-1], -1)
-        if self.is_bfloat16:
-            y = bfloat16_matmul(rows.astype(jnp.bfloat16), kernel)
-        else:
-            y = jnp.matmul(rows, kernel, precision=lax_precision(self.precision))
-        return y.reshape(*x.shape[:-1], -1)
+    def _multiply(self, x: Array, kernel: Array) -> Array:
+        return multiply(x, kernel.reshape(x.shape[-1], -1), self.precision, self.sensitive)
 
 
 class Conv(Linear):
@@ -67,8 +82,8 @@ class Conv(Linear):
         super().__init__(inputs, outputs, rngs, sensitive=sensitive, scale=scale, taps=taps)
         self.periodic = periodic
 
-    def _multiply(self, x: Array) -> Array:
-        *taps, inputs, _ = self.kernel.shape
+    def _multiply(self, x: Array, kernel: Array) -> Array:
+        *taps, inputs, _ = kernel.shape
         grid = x.shape[1:-1]
         padding = [(size // 2, size // 2) for size in taps]
         x = x.astype(jnp.bfloat16 if self.is_bfloat16 else jnp.float32)
@@ -78,11 +93,11 @@ class Conv(Linear):
             x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
             shifts = itertools.product(*map(range, taps))
             patches = [x[:, *(slice(i, i + n) for i, n in zip(shift, grid, strict=True))] for shift in shifts]
-            return super()._multiply(jnp.concatenate(patches, axis=-1))
+            return super()._multiply(jnp.concatenate(patches, axis=-1), kernel)
         space = "XYZ"[: len(taps)]
         return lax.conv_general_dilated(
             x,
-            self.kernel[...].astype(x.dtype),
+            kernel.astype(x.dtype),
             window_strides=(1,) * len(taps),
             padding=padding,
             dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),

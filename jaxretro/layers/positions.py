@@ -15,11 +15,13 @@ def sine_encoding(x: Float[Array, "*shape"], frequencies: Float[Array, " half"])
 
 
 def rotate(
-    x: Float[Array, "batch token head width"],
-    cos: Float[Array, "token head width//2"],
-    sin: Float[Array, "token head width//2"],
-) -> Float[Array, "batch token head width"]:
-    """Rotary positions. Entry i pairs with entry i + width/2, which keeps memory access contiguous."""
-    halves = x.reshape(*x.shape[:-1], 2, -1)
-    cos, sin = jnp.stack([cos, cos], axis=-2)[None], jnp.stack([-sin, sin], axis=-2)[None]
-    return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape)
+    x: Float[Array, "*shape width"],
+    cos: Float[Array, "*#shape width//2"],
+    sin: Float[Array, "*#shape width//2"],
+    adjacent: bool = False,
+) -> Float[Array, "*shape width"]:
+    """Rotary positions. Entry i pairs with entry i + width/2, or with its neighbour if `adjacent`."""
+    axis = -1 if adjacent else -2
+    pairs = x.reshape(*x.shape[:-1], *((-1, 2) if adjacent else (2, -1)))
+    cos, sin = jnp.stack([cos, cos], axis=axis), jnp.stack([-sin, sin], axis=axis)
+    return (pairs * cos + jnp.flip(pairs, axis) * sin).reshape(x.shape)

@@ -17,11 +17,12 @@ def stack(build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Mo
     return jax.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
 
 
-def scan_blocks(apply: Callable[[Array, Any], Array], x: Array, per_block: PyTree) -> Array:
-    """Runs `x = apply(x, per_block[i])` for each block.
+def rematerialised(block: Callable[..., Array], in_scan: bool = False) -> Callable[..., Array]:
+    """The backward pass keeps only the results of products, and redoes the cheap float32 steps between them."""
+    return jax.checkpoint(block, prevent_cse=not in_scan, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
 
-    The backward pass keeps only the results of products and redoes the cheap steps between them. Otherwise the scan
-    would store every float32 intermediate of every block.
-    """
-    apply = jax.checkpoint(apply, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
+
+def scan_blocks(apply: Callable[[Array, Any], Array], x: Array, per_block: PyTree) -> Array:
+    """Runs `x = apply(x, per_block[i])` for each block."""
+    apply = rematerialised(apply, in_scan=True)
     return jax.lax.scan(lambda x, inputs: (apply(x, inputs), None), x, per_block)[0]

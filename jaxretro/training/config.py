@@ -10,6 +10,9 @@ from jaxretro.settings import Seed, parse, settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+#: For a simulator with noise.
+DEFAULT_MEMBERS = 4
+
 
 @settings
 class TrainConfig:

@@ -21,7 +21,7 @@ from jaxretro.layers.precision import Precision, on_cpu
 from jaxretro.progress import progress_bar
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.training.auto_precision import choose_precision
-from jaxretro.training.config import TrainConfig, as_config
+from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig, as_config
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.run_folder import RunFolder
 from jaxretro.training.step import Metrics, Trainer, TrainState, make_mesh
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _STEPS_IN_FLIGHT = 2
 _MOST_SKIPPED_IN_A_ROW = 20
 _PRECISION_PROBES = 4
+_ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
 
 def train(
@@ -55,13 +56,17 @@ def train(
     """
     config = _resolve(as_config(config), sim)
     require_plain(sim)
+    data = list(data)
+    if not data:
+        raise InputError("there are no trajectories to train on")
+    given, sim = sim, sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
     windows = Windows(sim, data)
     held_out = None if validation is None else Windows(sim, validation)
     if held_out is not None:
         for _ in _validation_batches(held_out, config):
             pass  # a bad frame is found now, and not after hundreds of steps
     cache_compilations()
-    with nullcontext() if out is None else RunFolder(Path(out), config, sim, windows.trajectories) as folder:
+    with nullcontext() if out is None else RunFolder(Path(out), config, given, sim, data) as folder:
         return _train(sim, config, windows, held_out, folder)
 
 
@@ -77,7 +82,7 @@ def _train(
             return sim
     else:
         sim = sim.with_precision(_precision(sim, loss, windows, config))
-    trainer = Trainer(sim, loss, config, make_mesh(config))
+    trainer = Trainer(sim, loss, config, make_mesh(config), sim.idle(windows.trajectories[0]))
     state = trainer.initial_state(sim)
     if folder:
         folder.begin(sim)
@@ -93,7 +98,7 @@ def _train(
 
 
 def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
-    members = config.members or (4 if sim.is_probabilistic else 1)
+    members = config.members or (DEFAULT_MEMBERS if sim.is_probabilistic else 1)
     objective = config.objective or ("crps" if sim.is_probabilistic else sim.deterministic_objective)
     if members > 1 and not sim.is_probabilistic:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")

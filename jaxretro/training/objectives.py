@@ -38,11 +38,11 @@ OBJECTIVES: dict[str, Callable[[Forecast, Frames], Frames]] = {
 
 def score(objective: str, prediction: Prediction) -> Float[Array, " batch"]:
     """Each sample's own weighted mean, so that a batch can be split in any way."""
-    forecast, target, weights = prediction
+    forecast, target, weights, factor = prediction
     weights = jnp.broadcast_to(weights, target.shape).reshape(len(target), -1)
     losses = OBJECTIVES[objective](forecast, target).reshape(weights.shape)
     total = weights.sum(axis=1)
-    return (weights * losses).sum(axis=1) / jnp.where(total > 0, total, 1)
+    return factor * (weights * losses).sum(axis=1) / jnp.where(total > 0, total, 1)
 
 
 @dataclass(frozen=True)

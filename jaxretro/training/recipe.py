@@ -1,13 +1,16 @@
 """The paper's retrofit, from a checkpoint and a dataset to a run folder."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from jaxretro.backbones import configure
 from jaxretro.checkpoint import load
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError
@@ -23,6 +26,8 @@ log = logging.getLogger(__name__)
 @settings
 class RetrofitConfig(TrainConfig):
     noise: NoiseConfig = NoiseConfig()
+    #: Changes to the simulator's own settings.
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def retrofit_config(sim: Simulator, dataset_name: str, assignments: Sequence[str]) -> RetrofitConfig:
@@ -44,6 +49,7 @@ def run_retrofit(checkpoint: Path, dataset: Path, out: Path, assignments: Sequen
     validation = open_well(dataset, "valid") if "valid" in find_splits(dataset) else None
     sim = load(checkpoint)
     config = retrofit_config(sim, data.name, assignments)
+    sim = configure(sim, **config.model)
     if sim.noise_embedding is None:
         sim = retrofit(sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks)
     elif sim.noise_embedding.config == config.noise:

@@ -33,10 +33,12 @@ _FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "valid
 class RunFolder:
     """A context in which this process alone works on the folder. It refuses one that holds anything but this run."""
 
-    def __init__(self, path: Path, config: TrainConfig, sim: Simulator, data: Sequence[Trajectory]) -> None:
-        self.path, self.config, self.start = path, config, sim
+    def __init__(
+        self, path: Path, config: TrainConfig, given: Simulator, adapted: Simulator, data: Sequence[Trajectory]
+    ) -> None:
+        self.path, self.config, self.start = path, config, adapted
         self.record = unparse(config) | {
-            "start_checksum": _checksum_weights(sim),
+            "start_checksum": _checksum_weights(given),
             "data_checksum": _checksum_data(data),
         }
         self.step = 0

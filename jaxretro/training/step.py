@@ -46,9 +46,11 @@ def make_mesh(config: TrainConfig) -> Mesh:
 class Trainer:
     """Compiles the step for one simulator. Results depend on the seed, not on the mesh or the accumulation."""
 
-    def __init__(self, sim: Simulator, loss: Loss, config: TrainConfig, mesh: Mesh) -> None:
+    def __init__(self, sim: Simulator, loss: Loss, config: TrainConfig, mesh: Mesh, idle: tuple[str, ...] = ()) -> None:
+        """Weights whose names start with one of `idle` are frozen too."""
         self.loss, self.config, self.mesh = loss, config, mesh
-        self.groups = {name: group for name, group in parameter_groups(sim).items() if group != "frozen"}
+        groups = parameter_groups(sim).items()
+        self.groups = {name: group for name, group in groups if group != "frozen" and not name.startswith(idle)}
         self.optimizer = make_optimizer(config, self.groups)
         self.skeleton = shapes_of(sim)
         self.replicated = NamedSharding(mesh, P())

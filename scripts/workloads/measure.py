@@ -61,15 +61,16 @@ def device() -> tuple[bool, str]:
 
 
 def prepare_loader(job: Job) -> None:
-    importlib.import_module("workloads.ours").write_loader_data(job)
+    importlib.import_module("workloads.lola.ours").write_loader_data(job)
 
 
 def measure(job: Job) -> Measurement:
     if job.upstream is not None:
         sys.path.insert(0, str(job.upstream))
-    side = importlib.import_module("workloads.ours" if job.variant in OURS else "workloads.upstream")
+    side = importlib.import_module("workloads.in_jax" if job.variant in OURS else "workloads.in_torch")
+    functions = importlib.import_module(f"workloads.{job.family}.{'ours' if job.variant in OURS else 'upstream'}")
     after_imports = _peak_host_bytes()
-    run = getattr(side, job.workload)(job)
+    run = getattr(functions, job.workload)(job)
 
     def timed() -> tuple[float, Any]:
         start = time.perf_counter()

@@ -1,5 +1,7 @@
 """Lola behind the `Simulator` interface: masks, windowed rollout and training windows."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from jaxretro.backbones.lola.config import LolaConfig
 from jaxretro.backbones.lola.label import read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
 from jaxretro.binding import Binding
+from jaxretro.data.statistics import standardising_binding
 from jaxretro.errors import InputError, by
 from jaxretro.layers.chunks import map_frames
 from jaxretro.simulator import Observation, Prediction, Simulator
@@ -35,6 +38,11 @@ class Lola(Simulator):
         )
         latent_channels = config.autoencoder.latent_channels if config.autoencoder else channels
         self.transformer = Transformer(config.transformer, latent_channels, config.label_features, rngs)
+
+    @classmethod
+    def for_data(cls, config: LolaConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Lola":
+        binding = standardising_binding(data)
+        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     @property
     def deterministic_objective(self) -> str:

@@ -64,7 +64,7 @@ class Block(Precise):
         if self.config.qk_norm:
             query, key = rms_normalise(query), rms_normalise(key)
         if rotation is not None:
-            query, key = rotate(query, *rotation), rotate(key, *rotation)
+            query, key = rotate(query, *rotation[:, None]), rotate(key, *rotation[:, None])
         return self.output(attend(query, key, value, self.precision).reshape(x.shape))
 
 

@@ -1,8 +1,4 @@
-# Sized for five minutes on two CPU cores.
-data: {train: 32, valid: 8, test: 32, frames: 160, test_frames: 21, grid: 32}
-
 # Lola in pixel space. A window is one given frame and the next, and each token spans both.
-family: lola
 model:
   transformer: {patch: [2, 8, 8], width: 128, blocks: 3, heads: 4, embedding: 32, dropout: 0.0}
   window: 2

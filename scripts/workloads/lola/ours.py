@@ -1,4 +1,4 @@
-"""The workloads in jaxretro. Variants: `float32` and `mixed`."""
+"""Lola's workloads in jaxretro."""
 
 import itertools
 from typing import Any
@@ -6,77 +6,57 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 import jaxretro
-import workloads as w
+from jaxretro.backbones import blank
 from jaxretro.backbones.lola import AutoencoderConfig, LabelConfig, Lola, LolaConfig, TransformerConfig
 from jaxretro.binding import Binding, Channel
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
-from jaxretro.converters.table import from_torch, to_torch
 from jaxretro.data.batches import Windows, batches
 from jaxretro.data.writer import write_well_file
-from jaxretro.noise import NoiseConfig, blank_branch
+from jaxretro.noise import NoiseConfig
 from jaxretro.training.objectives import score
-from jaxretro.training.step import SAMPLES, Trainer
 from jaxretro.trajectory import Boundary
-from jaxretro.weights import named_arrays, with_arrays
-from workloads import Job, Run, Sizes
-
-wait = jax.block_until_ready
-to_numpy = np.asarray
-
-
-def peak_gpu_bytes() -> int:
-    return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+from workloads import BOUNDARIES, FIELDS, NOISE, Job, Run, in_jax, normal
+from workloads import lola as w
 
 
 def step(job: Job) -> Run:
     def loss(sim: Any, batch: tuple[jax.Array, ...], keys: jax.Array) -> jax.Array:
         return score("crps", sim.fill_in(*batch, dropout_keys=keys))
 
-    sim, batch = _lola(job, "transformer"), w.training_batch(job.sizes)
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), (SAMPLES,))
-    trainer = Trainer(sim, loss, jaxretro.TrainConfig(batch=job.sizes.step_batch), mesh)
-    state = trainer.initial_state(sim)
-
-    def run() -> jax.Array:
-        nonlocal state
-        state, metrics = trainer.step(state, batch)
-        return metrics.loss
-
-    return run
+    return in_jax.training(_lola(job, "transformer"), loss, w.training_batch(job.sizes))
 
 
 def rollout(job: Job) -> Run:
     sim, sizes = _lola(job, "transformer", "autoencoder"), job.sizes
-    history = _trajectory(sim, w.normal("frame", 1, *sizes.grid, len(w.FIELDS)))
-    noise = w.normal("noise", sizes.rollout_frames // 4, sizes.rollout_members, w.NOISE)
+    history = _trajectory(sim, normal("frame", 1, *sizes.grid, len(FIELDS)))
+    noise = normal("noise", sizes.rollout_frames // 4, sizes.rollout_members, NOISE)
     return lambda: jaxretro.rollout(sim, history, sizes.rollout_frames, noise=noise)
 
 
 def window(job: Job) -> Run:
     sim = _lola(job, "transformer")
-    history = _trajectory(sim, w.normal("latent", 1, *job.sizes.latent_grid, w.LATENT))
-    return lambda: jaxretro.rollout(sim, history, 4, noise=w.normal("noise", 1, 4, w.NOISE))
+    history = _trajectory(sim, normal("latent", 1, *job.sizes.latent_grid, w.LATENT))
+    return lambda: jaxretro.rollout(sim, history, 4, noise=normal("noise", 1, 4, NOISE))
 
 
 def decoder(job: Job) -> Run:
-    autoencoder, latent = _lola(job, "autoencoder").autoencoder, w.normal("latent", 1, *job.sizes.latent_grid, w.LATENT)
+    autoencoder, latent = _lola(job, "autoencoder").autoencoder, normal("latent", 1, *job.sizes.latent_grid, w.LATENT)
     decode = jax.jit(lambda autoencoder, latent: autoencoder.decode(latent))
     return lambda: decode(autoencoder, latent)
 
 
 def crps(job: Job) -> Run:
     grid = (job.sizes.crps_side,) * 2
-    forecast, truth = jnp.asarray(w.normal("forecast", w.CRPS_MEMBERS, *grid)), jnp.asarray(w.normal("truth", *grid))
+    forecast, truth = jnp.asarray(normal("forecast", w.CRPS_MEMBERS, *grid)), jnp.asarray(normal("truth", *grid))
     value_and_grad = jax.jit(jax.value_and_grad(lambda *arrays: jaxretro.fair_crps(*arrays).mean()))
-    return lambda: wait(value_and_grad(forecast, truth))[0]
+    return lambda: in_jax.wait(value_and_grad(forecast, truth))[0]
 
 
 def loader(job: Job) -> Run:
     config = LolaConfig(transformer=TransformerConfig(patch=(1, 1, 1)), window=w.LOADER_FRAMES)
-    windows = Windows(_blank(config, w.FIELDS), jaxretro.open_well(job.scratch / "data"))
+    windows = Windows(_blank(config, FIELDS), jaxretro.open_well(job.scratch / "data"))
     stream = iter(batches(windows, w.LOADER_BATCH, seed=0, steps=range(10**6)))
 
     def run() -> None:
@@ -91,7 +71,7 @@ def write_loader_data(job: Job) -> None:
     write_well_file(
         job.scratch / "data" / "flow.hdf5",
         "flow",
-        {"buoyancy": w.normal("b", *shape), "pressure": w.normal("p", *shape), "velocity": w.normal("v", *shape, 2)},
+        {"buoyancy": normal("b", *shape), "pressure": normal("p", *shape), "velocity": normal("v", *shape, 2)},
         time=np.arange(shape[1]),
         coordinates={axis: np.arange(size) for axis, size in zip("xy", job.sizes.grid, strict=True)},
         boundaries=((Boundary.PERIODIC,) * 2, (Boundary.WALL,) * 2),
@@ -99,7 +79,7 @@ def write_loader_data(job: Job) -> None:
     )
 
 
-def _config(sizes: Sizes, autoencoder: bool) -> LolaConfig:
+def _config(sizes: w.Sizes, autoencoder: bool) -> LolaConfig:
     depth = len(sizes.levels)
     levels = {"widths": sizes.levels, "blocks": (sizes.level_blocks,) * depth, "heads": (0,) * depth}
     return LolaConfig(
@@ -113,22 +93,16 @@ def _config(sizes: Sizes, autoencoder: bool) -> LolaConfig:
 
 def _blank(config: LolaConfig, names: tuple[str, ...]) -> Lola:
     binding = Binding(channels=tuple(Channel(name=name) for name in names))
-    return blank_branch(jax.eval_shape(lambda: Lola(config, binding, nnx.Rngs(0))), NoiseConfig())
+    return blank(Lola, config, binding, NoiseConfig())
 
 
 def _lola(job: Job, *parts: str) -> Lola:
     """A retrofitted Lola with weights in these parts. Without the autoencoder, its fields are the latents."""
     config = _config(job.sizes, "autoencoder" in parts)
-    sim = _blank(config, w.FIELDS if config.autoencoder else tuple(map(str, range(w.LATENT))))
+    sim = _blank(config, FIELDS if config.autoencoder else tuple(map(str, range(w.LATENT))))
     rows = [*emulator_rows(config, NoiseConfig())] if "transformer" in parts else []
-    for row in rows + ([*autoencoder_rows(config.autoencoder)] if config.autoencoder else []):
-        shapes = jax.eval_shape(
-            lambda arrays, row=row: to_torch([row], arrays), {row.target: named_arrays(sim)[row.target]}
-        )
-        state = {key: w.weight(key, tensor.shape) for key, tensor in shapes.items()}
-        sim = with_arrays(sim, from_torch([row], state, "the stand-in weights"))
-    return sim.with_precision(job.variant)
+    return in_jax.filled(job, sim, rows + ([*autoencoder_rows(config.autoencoder)] if config.autoencoder else []))
 
 
 def _trajectory(sim: Lola, frames: np.ndarray) -> jaxretro.Trajectory:
-    return jaxretro.Trajectory(frames, names=sim.names, boundaries=w.BOUNDARIES, scalars=w.SCALARS)
+    return jaxretro.Trajectory(frames, names=sim.names, boundaries=BOUNDARIES, scalars=w.SCALARS)

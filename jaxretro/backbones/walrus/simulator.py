@@ -1,0 +1,227 @@
+"""Walrus behind the `Simulator` interface: binding to data, the sliding history, and training windows."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Key, PyTree
+
+from jaxretro.backbones.walrus import draws
+from jaxretro.backbones.walrus.config import WalrusConfig
+from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, row_names
+from jaxretro.backbones.walrus.layout import Layout, read_layout
+from jaxretro.backbones.walrus.network import Network, Tables
+from jaxretro.backbones.walrus.scales import Frames, read_scales, root_mean_square
+from jaxretro.binding import Binding
+from jaxretro.data.statistics import training_statistics
+from jaxretro.errors import listing
+from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.trajectory import Statistics, Trajectory
+from jaxretro.weights import copied
+
+log = logging.getLogger(__name__)
+
+# Upstream's. It matters, since gradients are clipped after it.
+_LOSS_FACTOR = 100
+
+
+class Conditions(NamedTuple):
+    layout: Layout
+    constants: Float[np.ndarray | Array, "... constant"] | None
+
+
+class Context(NamedTuple):
+    """`constants` are normalised, and `solid` marks the cells inside objects. Both broadcast against frames."""
+
+    tables: Tables
+    constants: Array | None
+    solid: Array | None
+
+
+class State(NamedTuple):
+    history: Float[Array, "... channel"]
+    #: Whether the members still have one history.
+    shared: Bool[Array, "..."]
+
+
+class Walrus(Simulator):
+    family = "walrus"
+
+    def __init__(self, config: WalrusConfig, binding: Binding, rngs: nnx.Rngs) -> None:
+        super().__init__(binding, history_length=config.history, frames_per_call=1, window_length=config.history + 1)
+        self.config = config
+        self.network = Network(config, rngs)
+
+    @classmethod
+    def for_data(cls, config: WalrusConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
+        binding = bind_fields(config, data[0], 1, _statistics(config, data))
+        config = _with_fields(config, _unknown_fields(config, binding, data[0]))
+        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
+
+    def bind(self, trajectory: Trajectory) -> "Walrus":
+        if self.binding.channels:
+            return self
+        return self._bound(
+            trajectory, trajectory.dataset.statistics if self.config.normalisation == "dataset" else None
+        )
+
+    def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
+        first, constants = data[0], self.binding.of_constants.names
+        if (set(self.names), set(constants)) == (
+            set(first.names or ()),
+            set(first.constant_names or ()),
+        ) and self.names:
+            return self
+        sim = self._bound(first, _statistics(self.config, data))
+        if unknown := _unknown_fields(sim.config, sim.binding, first):
+            log.info("New rows for fields that the checkpoint has never seen: %s", listing(unknown, len(unknown)))
+            sim.config = sim.network.config = _with_fields(sim.config, unknown)
+            rngs = nnx.Rngs(key)
+            for ends in sim.network.ends.values():
+                ends.add_rows(len(unknown), rngs)
+        return sim
+
+    def idle(self, trajectory: Trajectory) -> tuple[str, ...]:
+        used = read_layout(self.config, self.binding, trajectory).dimension
+        return tuple(f"network.ends.in_{axes}d." for axes in self.config.dimensions if axes != used)
+
+    def conditions(self, trajectory: Trajectory) -> Conditions:
+        return Conditions(read_layout(self.config, self.binding, trajectory), self.binding.read_constants(trajectory))
+
+    def noise_shape(self, features: int) -> tuple[int, ...]:
+        return (self.history_length, features) if self.config.noise_per_frame else (features,)
+
+    def draw_noise(self, key: Key[Array, ""], members: int) -> PyTree:
+        noise = super().draw_noise(key, members)
+        return draws.with_jitter(noise, key, self.config.blocks) if self.config.jitter else noise
+
+    def replace_draws(self, drawn: PyTree, given: PyTree) -> PyTree:
+        return draws.replace_draws(drawn, given, self.history_length)
+
+    def members_in(self, noise: PyTree) -> int:
+        entries = draws.as_entries(noise)
+        return super().members_in(entries["noise"]) if "noise" in entries else 1
+
+    def encode(self, history: Observation) -> tuple[Context, State]:
+        conditions = jax.tree.map(lambda array: array[None], history.conditions)
+        return self._context(conditions), State(self.binding.normalise(history.fields), jnp.array(True))
+
+    def advance(self, context: Context, state: State, noise: PyTree) -> tuple[State, Array]:
+        drawn = draws.unpack(jax.tree.map(lambda array: array[None], noise), batch=1)
+        history = state.history[None]
+        scales = read_scales(self.config, self.binding, history)
+        inputs = self._inputs(context, history / scales.inputs)
+
+        def embed(inputs: Array) -> Array:
+            tokens = self.network.embed(context.tables, inputs, drawn.pixel_rolls)
+            return jnp.broadcast_to(tokens, (*history.shape[:2], *tokens.shape[2:]))
+
+        alone = len(state.history) == 1
+        tokens = embed(inputs) if alone else lax.cond(state.shared[0], lambda x: embed(x[:, :1]), embed, inputs)
+        outputs = scales.outputs * self._from_tokens(context.tables, tokens, drawn, None, self.history_length - 1)
+        frame = _clear(context, self._base(history[:, :, -1:]) + outputs)[0]
+        return State(jnp.concatenate([state.history[:, 1:], frame], axis=1), jnp.zeros_like(state.shared)), frame
+
+    def predict(self, window: Observation, noise: PyTree, keys: Key[Array, " batch"], training: bool) -> Prediction:
+        context, drawn = self._context(window.conditions), draws.unpack(noise, len(keys))
+        frames = self.binding.normalise(window.fields)[:, None]
+        history, layout = frames[:, :, :-1], context.tables.layout
+        scales = read_scales(self.config, self.binding, history)
+        inputs = self._inputs(context, history / scales.inputs)
+        field_keys, path_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        if training and self.config.field_drop:
+            inputs = _drop_fields(
+                inputs, self.config.field_drop / (len(layout.rows) + layout.zero_channels), field_keys
+            )
+        # Members differ from the first block on, so the encoder runs once for all.
+        tokens = self.network.embed(context.tables, inputs, drawn.pixel_rolls)
+        tokens = jnp.repeat(tokens, 1 if drawn.noise is None else drawn.noise.shape[1], axis=1)
+        first = self._first_scored_frame
+        forecast = self._from_tokens(context.tables, tokens, drawn, path_keys if training else None, first)
+        target = (frames[:, :, 1:] - self._base(history))[:, :, first:] / scales.outputs
+        # As upstream, solid cells and zero components are right by construction, and yet count in the mean.
+        return Prediction(
+            _clear(context, forecast).swapaxes(0, 1),
+            _clear(context, target)[:, 0],
+            jnp.ones([1] * window.fields.ndim),
+            _LOSS_FACTOR * layout.forecast_share,
+        )
+
+    @property
+    def _first_scored_frame(self) -> int:
+        if not self.config.causal:
+            return self.history_length - 1
+        return self.config.unscored_frames if self.config.unscored_frames < self.history_length else 0
+
+    def _bound(self, trajectory: Trajectory, statistics: Statistics | None) -> "Walrus":
+        sim = copied(self)
+        sim.binding = bind_fields(self.config, trajectory, self.time_stride, statistics)
+        if history := find_dataset(self.config, trajectory).history:
+            sim.config = sim.network.config = dataclasses.replace(self.config, history=history)
+            sim.history_length, sim.window_length = history, history + 1
+        return sim
+
+    def _context(self, conditions: Conditions) -> Context:
+        tables = self.network.tables(conditions.layout)
+        if conditions.constants is None:
+            return Context(tables, None, None)
+        binding = self.binding.of_constants
+        constants = binding.normalise(jnp.asarray(conditions.constants)[:, None, None])
+        has_mask = self.config.masked and "mask" in binding.names
+        solid = constants[..., binding.names.index("mask"), None] != 0 if has_mask else None
+        if self.config.normalisation == "sample":
+            constants /= root_mean_square(constants, self.config.epsilon)
+        return Context(tables, constants, solid)
+
+    def _inputs(self, context: Context, frames: Frames) -> Array:
+        if context.constants is None:
+            return frames
+        constants = jnp.broadcast_to(context.constants, (*frames.shape[:-1], context.constants.shape[-1]))
+        return jnp.concatenate([frames, constants], axis=-1)
+
+    def _from_tokens(self, tables: Tables, tokens: Array, drawn: draws.Draws, keys: Array | None, first: int) -> Array:
+        noise = drawn.noise
+        embedding = self.embed_noise(None if noise is None else noise.reshape(-1, noise.shape[-1]))
+        embedding = None if noise is None or embedding is None else embedding.reshape(*noise.shape[:-1], -1)
+        tokens = self.network.process(tables, tokens, embedding, drawn.token_rolls, keys, first)
+        return self.network.debed(tables, tokens, drawn.pixel_rolls)
+
+    def _base(self, frames: Frames) -> Frames | int:
+        """What the network's output is added to."""
+        return frames if self.config.output == "increment" else 0
+
+
+def _clear(context: Context, frames: Frames) -> Frames:
+    return frames if context.solid is None else jnp.where(context.solid, 0, frames)
+
+
+def _drop_fields(inputs: Frames, rate: float, keys: Key[Array, " batch"]) -> Frames:
+    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, inputs.shape[-1:]))(keys)
+    return inputs * jnp.expand_dims(kept / (1 - rate), range(1, inputs.ndim - 1))
+
+
+def _statistics(config: WalrusConfig, data: Sequence[Trajectory]) -> Statistics | None:
+    return training_statistics(data) if config.normalisation == "dataset" else None
+
+
+def _unknown_fields(config: WalrusConfig, binding: Binding, trajectory: Trajectory) -> list[str]:
+    """Zero components get rows with the rest of their field, as upstream's field map would have them."""
+    known, unknown = dict(config.fields), []
+    for channels in (binding.channels, binding.constants):
+        names, zeros = row_names(config, channels, trajectory)
+        new = [name for name in names if name not in known]
+        bases = {name.rpartition("_")[0] for name in new}
+        unknown += new + [name for name in zeros if name not in known and name.rpartition("_")[0] in bases]
+    return unknown
+
+
+def _with_fields(config: WalrusConfig, names: list[str]) -> WalrusConfig:
+    return dataclasses.replace(
+        config, fields=config.fields + tuple(zip(names, range(config.rows, 2**31), strict=False))
+    )
