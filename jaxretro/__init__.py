@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxretro.backbones import configure as configure
     from jaxretro.binding import Binding as Binding
     from jaxretro.checkpoint import load as load
     from jaxretro.checkpoint import save as save
@@ -30,6 +31,7 @@ _MODULES = {
     "Simulator": "simulator",
     "TrainConfig": "training.config",
     "Trajectory": "trajectory",
+    "configure": "backbones",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",
     "load": "checkpoint",

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
 #: A run folder keeps its checkpoints here, each named by its step.
 CHECKPOINTS = "checkpoints"
+_CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
 
 
 @settings
@@ -102,7 +103,8 @@ def write_simulator(sim: Simulator, folder: Path) -> None:
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
     with _checkpointer() as checkpointer:
-        checkpointer.save(folder.absolute(), arrays)
+        chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+        checkpointer.save(folder.absolute(), ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
 
 
 def read_arrays(folder: Path, like: Arrays) -> Arrays:

@@ -15,6 +15,7 @@ from jaxretro.errors import InputError, by, listing
 from jaxretro.weights import Arrays, Module, named_arrays, with_arrays
 
 CONV = "o i ... -> ... i o"
+_STRIP = 64
 
 #: What stands for `{}` in the keys of a stack, usually the blocks' numbers.
 Blocks = Sequence[int | str] | None
@@ -98,18 +99,31 @@ def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: o
 def from_torch(table: Sequence[Row], state: StateDict, source: object) -> Arrays:
     """Our arrays, from a state dict that has passed `check_keys`."""
     arrays = {}
-    # An array may be held twice while it moves to the device, so the largest go first, while little else is held.
-    for row in sorted(table, key=lambda row: -len(row.keys) * math.prod(state[row.keys[0]].shape)):
+    for row in table:
         for index, key in enumerate(row.keys):
             tensor = state[key].read()
             if not np.isfinite(tensor).all():
                 raise InputError(f"{source}: {key} has non-finite values")
             tensor = row.forward(tensor)
             if index == 0:
-                stacked = np.empty((len(row.keys), *tensor.shape), np.float32)
-            stacked[index] = tensor
-        arrays[row.target] = jax.device_put(stacked[0] if row.blocks is None else stacked).block_until_ready()
+                stacked = _aligned((len(row.keys), *tensor.shape))
+            _copy(tensor, stacked[index, ...])
+        arrays[row.target] = jax.device_put(stacked[0, ...] if row.blocks is None else stacked).block_until_ready()
     return arrays
+
+
+def _aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """XLA on a CPU takes memory on a 64-byte boundary over, where it would copy any other."""
+    memory = np.empty(math.prod(shape) + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """In strips that stay in the cache: NumPy copies a large transposed array several times slower at once."""
+    source, target = np.atleast_1d(source, target)
+    strip = _STRIP if source.strides[-1] > source.itemsize else source.shape[-1] + 1
+    for start in range(0, source.shape[-1], strip):
+        target[..., start : start + strip] = source[..., start : start + strip]
 
 
 def filled(module: Module, files: Mapping[Path, tuple[Sequence[Row], StateDict]]) -> Module:

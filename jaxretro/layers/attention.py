@@ -14,7 +14,7 @@ from jaxretro.layers.linear import PRODUCT
 from jaxretro.layers.precision import Precision, lax_precision, on_cpu
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
-_CPU_SCORES = 2**22
+_CPU_SCORES = 3 * 2**20
 _GPU_SCORES = 2**28
 _CPU_VALUES = 2**19
 
@@ -41,7 +41,10 @@ def attend(
 
 def _attend_heads(query: Array, key: Array, value: Array, precision: Precision) -> Array:
     logits = jnp.einsum("htw,hsw->hts", query, key, precision=lax_precision(precision))
-    return jnp.einsum("hts,hsw->htw", jax.nn.softmax(logits), value, precision=lax_precision(precision))
+    powers = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # The softmax's division comes last, on the smaller array.
+    mixed = jnp.einsum("hts,hsw->htw", powers, value, precision=lax_precision(precision))
+    return mixed / powers.sum(axis=-1, keepdims=True)
 
 
 def attend_briefly(

@@ -27,4 +27,5 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return standardise(x) * jnp.broadcast_to(self.scale[...], x.shape) + jnp.broadcast_to(self.bias[...], x.shape)
+        rows = standardise(x.reshape(-1, x.shape[-1]))  # on a CPU, half the time of the same on many axes
+        return (rows * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)
