@@ -45,19 +45,40 @@ class Channel:
 class Binding:
     """The channels that a simulator forecasts, the constant ones that it reads, and the data frames in one step.
 
-    A foundation model has no channels until it meets data.
+    A foundation model has no channels until it meets data. Finer data is averaged down to `grid`, if there is one.
+    A raw checkpoint, which knows no names or scales, takes bare arrays `by_position`.
     """
 
     channels: tuple[Channel, ...] = ()
     constants: tuple[Channel, ...] = ()
     time_stride: PositiveInt = 1
+    grid: tuple[PositiveInt, ...] | None = None
+    by_position: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self.channels)
 
+    def matches(self, trajectory: Trajectory) -> bool:
+        """Whether the trajectory has exactly our fields."""
+        theirs = set(trajectory.names or ()), set(trajectory.constant_names or ())
+        return bool(self.names) and theirs == (set(self.names), set(self.of_constants.names))
+
+    def require_adapted(self, trajectory: Trajectory) -> None:
+        if self.by_position and trajectory.names is not None:
+            raise InputError(
+                f"this checkpoint knows no field names or scales, so it takes only bare arrays, and not "
+                f"{trajectory.source}. Adapt it first: jaxretro train adapt checkpoint=CHECKPOINT data=DATA --out RUN"
+            )
+
+    def regrid(self, trajectory: Trajectory) -> Trajectory:
+        return trajectory if self.grid is None else trajectory.resized(self.grid)
+
     def locate(self, trajectory: Trajectory) -> list[int]:
         """Where the trajectory keeps each of our channels."""
+        self.require_adapted(trajectory)
+        if self.by_position:
+            return list(range(len(self.channels)))
         if trajectory.names is None:
             raise InputError(f"{trajectory.source} has no field names; pass names=. Needed: {listing(self.names)}")
         return _find("fields", self.names, trajectory.names, trajectory.source)
@@ -82,7 +103,7 @@ class Binding:
     def select(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "time *space channel"]:
         """Reads our channels, in our order."""
         where = self.locate(trajectory)
-        fields = trajectory.fields
+        fields = self.regrid(trajectory).fields
         return fields if where == list(range(fields.shape[-1])) else fields[..., where]
 
     def check_values(self, fields: Float[np.ndarray, "... channel"], source: str) -> None:

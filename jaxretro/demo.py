@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxretro.backbones import FAMILIES
+from jaxretro.backbones import FAMILIES, build, family_config
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
 from jaxretro.data.well import open_well
@@ -42,8 +42,7 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
         raise InputError(f"there is no family {family!r}; the choices are {listing(FAMILIES)}")
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(defaults, [f"family={family}", *seeds, *assignments]), "demo")
-    cls, config_type = FAMILIES[config.family]
-    model = parse(config_type, config.model, "model")
+    family_config(config.family, config.model)  # refuses bad settings before the simulation
     _claim(out, config)
     cache_compilations()
 
@@ -57,7 +56,7 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
         log.info("Training the %s model", name)
         return train(sim, data, config, validation=validation, out=out / name)
 
-    base = stage("base", cls.for_data(model, data, jax.random.key(config.base.seed)), config.base)
+    base = stage("base", build(config.family, config.model, data, jax.random.key(config.base.seed)), config.base)
     windows = config.retrofit.batch * (config.retrofit.members or DEFAULT_MEMBERS)
     stage("finetuned", base, dataclasses.replace(config.retrofit, batch=windows, members=1))
     stage("retrofitted", retrofit(base, key=jax.random.key(config.retrofit.seed)), config.retrofit)

@@ -40,6 +40,7 @@ def write_forecast(
     By default it starts as early as it can and runs to the trajectory's end. Returns the members and steps written.
     """
     sim = sim.bind(trajectory)
+    trajectory = sim.binding.regrid(trajectory)
     start = start or sim.span(sim.history_length)
     if start > len(trajectory):
         raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")

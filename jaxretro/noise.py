@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxretro.simulator import Simulator
 
 Sim = TypeVar("Sim", bound="Simulator")
-Blocks = Literal["all", "half"] | tuple[NonNegativeInt, ...]
+Blocks = Literal["all", "encoder", "half"] | tuple[NonNegativeInt, ...]
 
 # Small, so that a retrofit starts at the deterministic model; not zero, or equal members would have no spread to grow.
 HEAD_SCALE = 0.01
@@ -27,7 +27,7 @@ HEAD_SCALE = 0.01
 
 @settings
 class NoiseConfig:
-    """The width of the noise vector, and the blocks that take it: all, every second one, or these numbers."""
+    """The width of the noise vector, and the blocks that take it, as `retrofit` describes."""
 
     features: PositiveInt = 32
     blocks: Blocks = "all"
@@ -71,15 +71,25 @@ class Modulation(nnx.Module):
         parts: how many vectors of that width to give.
         hidden: the head's hidden width; `width` by default.
         blocks: for a scanned stack, its depth. The result then has a leading block axis.
+        in_decoder: whether it lies in a U-Net's decoder, which by default takes no noise.
     """
 
     parameter_group = "new"
 
-    def __init__(self, width: int, parts: int = 3, *, hidden: int | None = None, blocks: int | None = None) -> None:
+    def __init__(
+        self,
+        width: int,
+        parts: int = 3,
+        *,
+        hidden: int | None = None,
+        blocks: int | None = None,
+        in_decoder: bool = False,
+    ) -> None:
         self.width = width
         self.parts = parts
         self.hidden = hidden or width
         self.blocks = blocks
+        self.in_decoder = in_decoder
         self.chosen: tuple[int, ...] = ()
         self.heads: Mlp | None = nnx.data(None)
 
@@ -103,20 +113,22 @@ class Modulation(nnx.Module):
         return modulation if self.blocks else modulation[0]
 
 
-def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Blocks = "all") -> Sim:
+def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Blocks | None = None) -> Sim:
     """Returns a copy of `sim` with a fresh noise branch. Its members start close to the deterministic forecast.
 
     Args:
         sim: a deterministic simulator; it is left as it was.
         key: draws the new weights.
         features: the width of the noise vector.
-        blocks: `all`, `half` for every second block, or the blocks' numbers.
+        blocks: `all`; `encoder`, the default of a U-Net; `half` for every second of the default; or numbers in a stack.
     """
-    config = parse(NoiseConfig, {"features": features, "blocks": blocks}, "retrofit")
+    config = parse(
+        NoiseConfig, {"features": features, "blocks": default_blocks(sim) if blocks is None else blocks}, "retrofit"
+    )
     if sim.is_probabilistic:
         raise InputError("the simulator has a noise branch already; train it as it is")
     sim = nnx.clone(sim)
-    sites = [module for _, module in nnx.iter_modules(sim) if isinstance(module, Modulation)]
+    sites = [site for site in _sites(sim) if config.blocks == "all" or not site.in_decoder]
     if not sites:
         raise InputError(f"{type(sim).__name__} has no Modulation, so noise has nowhere to enter")
     rngs = nnx.Rngs(key)
@@ -129,6 +141,14 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
         for index in config.chosen(len(single)):
             single[index].add_heads(width, (0,), rngs)
     return sim.with_precision(sim.precision)
+
+
+def default_blocks(sim: "Simulator") -> Blocks:
+    return "encoder" if any(site.in_decoder for site in _sites(sim)) else "all"
+
+
+def _sites(sim: "Simulator") -> list[Modulation]:
+    return [module for _, module in nnx.iter_modules(sim) if isinstance(module, Modulation)]
 
 
 def blank_branch(sim: Sim, config: NoiseConfig | None) -> Sim:

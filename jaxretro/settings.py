@@ -68,6 +68,11 @@ def shipped(name: str) -> dict[str, Any]:
     return yaml.safe_load(files("jaxretro.configs").joinpath(f"{name}.yaml").read_bytes())
 
 
+def shipped_names(folder: str) -> list[str]:
+    root = Path(str(files("jaxretro.configs"))) / folder
+    return sorted(path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.yaml"))
+
+
 def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
     """Applies `key=value` assignments, in which dots reach into sections."""
     for assignment in assignments:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Key, PyTree
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
 from jaxretro.layers.precision import Precise, Precision, set_precision
+from jaxretro.members import member_keys
 from jaxretro.noise import NoiseConfig, NoiseEmbedding
 from jaxretro.trajectory import Trajectory
 
@@ -98,9 +99,7 @@ class Simulator(Precise):
         if self.noise_embedding is None:
             return None
         shape = self.noise_shape(self.noise_embedding.config.features)
-        return jax.vmap(lambda member: jax.random.normal(jax.random.fold_in(key, member), shape, jnp.float32))(
-            jnp.arange(members)
-        )
+        return jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(member_keys(key, members))
 
     def noise_shape(self, features: int) -> tuple[int, ...]:
         """Of one member's noise in one call."""
@@ -156,7 +155,7 @@ class Simulator(Precise):
     def check(self, trajectory: Trajectory, frames: int) -> PyTree:
         """Refuses a trajectory that does not suit us or is too short to give `frames`; else gives its conditions."""
         self.binding.locate(trajectory)
-        conditions = self.conditions(trajectory)
+        conditions = self.conditions(self.binding.regrid(trajectory))
         if len(trajectory) < self.span(frames):
             raise InputError(
                 f"{trajectory.source} has {len(trajectory)} frames, but {self.span(frames)} are needed "

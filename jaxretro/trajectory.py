@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxretro.averaging import average_down
 from jaxretro.errors import InputError, by, listing
 
 
@@ -52,6 +53,24 @@ class Stored(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True)
+class _Averaged(Stored):
+    """Stored fields, averaged down to `grid` as they are read."""
+
+    stored: Any
+    grid: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.stored.shape[: -1 - len(self.grid)], *self.grid, self.stored.shape[-1])
+
+    def __getitem__(self, frames: slice) -> "_Averaged":
+        return _Averaged(self.stored[frames], self.grid)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return _average_fields(np.asarray(self.stored), self.grid)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -140,6 +159,22 @@ class Trajectory:
         part.varying_scalars = {name: series[frames] for name, series in self.varying_scalars.items()}
         return part
 
+    def resized(self, grid: Sequence[int]) -> Self:
+        """On a coarser grid, where each cell is the mean of those under it. Frames are averaged when they are read."""
+        grid = tuple(grid)
+        if grid == self.grid:
+            return self
+        if len(grid) != len(self.grid) or not all(0 < new <= old for new, old in zip(grid, self.grid, strict=True)):
+            raise InputError(f"{self.source} has a {by(self.grid)} grid, which cannot be averaged down to {by(grid)}")
+        coarse = copy.copy(self)
+        coarse._fields, coarse._constant_fields = (
+            None if x is None else _average_fields(x, grid) if isinstance(x, jax.Array) else _Averaged(x, grid)
+            for x in (self._fields, self._constant_fields)
+        )
+        axes = zip(self.coordinates.items(), grid, strict=False)
+        coarse.coordinates = {name: average_down(points, [size], 0) for (name, points), size in axes}
+        return coarse
+
     def __iter__(self) -> NoReturn:
         raise TypeError("a Trajectory is not iterable: its frames are .fields, and a dataset of one is [trajectory]")
 
@@ -170,6 +205,10 @@ def require_one_grid(trajectories: Sequence[Trajectory]) -> None:
     for other in trajectories:
         if other.grid != first.grid:
             raise InputError(f"the grids differ: {first.source} has {by(first.grid)}, {other.source} {by(other.grid)}")
+
+
+def _average_fields(fields: Any, grid: tuple[int, ...]) -> Any:
+    return average_down(fields, grid, fields.ndim - 1 - len(grid))
 
 
 def _as_float32(array: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from workloads import Job, Workload
 from workloads.measure import OURS, UPSTREAM, Measurement, device, isolated, measure, prepare_loader
 
-FAMILIES = ["lola", "walrus"]
+FAMILIES = ["lola", "walrus", "poseidon"]
 GPU_BUDGET_SECONDS = 450
 COLUMNS = [
     "Workload",

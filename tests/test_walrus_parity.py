@@ -19,6 +19,7 @@ from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.data.batches import Windows
 from jaxretro.training.objectives import score
+from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer, make_mesh
 
 TOLERANCE = 1e-4
@@ -77,7 +78,7 @@ def test_loss_and_gradient_norms(walrus, name, objective):
     def loss(sim, batch, keys):
         return score(objective, sim.predict(*batch, keys, training=False))
 
-    trainer = Trainer(sim, loss, config, make_mesh(config), sim.idle(case.history))
+    trainer = Trainer(sim, loss, config, make_mesh(config), groups_for_data(sim, sim, case.history))
     batch = Windows(sim, case.data[:1]).stack([0, 1]), noise
     parameters = trainer.initial_state(sim).parameters
     value, gradients = jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch)

@@ -32,7 +32,7 @@ def demo(
     assignments: Assignments = None,
     out: Annotated[Path, Option(help="The folder for data, runs and report.")] = Path("jaxretro-demo"),
     seed: Seed = 0,
-    backbone: Annotated[Literal["lola", "walrus"], Option(help="The model family.")] = "lola",
+    backbone: Annotated[Literal["lola", "walrus", "poseidon"], Option(help="The model family.")] = "lola",
 ) -> None:
     """Run the whole method on simulated turbulence.
 
@@ -58,6 +58,7 @@ def convert(
     context: Annotated[int | None, Option(min=1, help="Frames given. [default: Lola 1, Walrus as trained]")] = None,
     jitter: Annotated[bool | None, Option(help="Walrus: shift patches at random. [default: as trained]")] = None,
     patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
+    lead_time: Annotated[float | None, Option(help="Poseidon: the time of one step. [default: 0.05]")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Convert a PyTorch checkpoint."""
@@ -65,10 +66,12 @@ def convert(
     from jaxretro.weights import count_parameters
 
     checkpoint.require_writable(out, overwrite)
-    sim = converters.convert(source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch)
+    sim = converters.convert(
+        source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch, lead_time=lead_time
+    )
     checkpoint.save(sim, out, overwrite=overwrite)
     counts = count_parameters(sim)
-    fields = f" for {', '.join(sim.names)}" if sim.names else ""
+    fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
     print(
         f"Wrote {out}: {sim.family}{fields}. Parameters: {counts['backbone']:,} in the backbone, "
         f"{counts['new']:,} in the noise branch, {counts['frozen']:,} frozen"
@@ -96,6 +99,22 @@ def retrofit(
     options = {"steps": steps, "batch": batch, "members": members, "seed": seed, "save_every": save_every}
     given = [f"{key}={value}" for key, value in options.items() if value is not None]
     run_retrofit(checkpoint, data, out, given + (assignments or []))
+    print(f"Finished {out}")
+
+
+@app.command()
+def train(
+    config: Annotated[str, Argument(help="A YAML file, or the name of a shipped one such as adapt.")],
+    out: Annotated[Path, Option(help="The run folder.")],
+    assignments: Assignments = None,
+) -> None:
+    """Run any other training, from a checkpoint or from scratch.
+
+    The same command again resumes.
+    """
+    from jaxretro.training.job import job_config, run_job
+
+    run_job(job_config(config, assignments or []), out)
     print(f"Finished {out}")
 
 

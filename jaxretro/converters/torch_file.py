@@ -27,8 +27,8 @@ class StoredTensor(NamedTuple):
 StateDict = dict[str, StoredTensor]
 
 
-def read_state_dict(path: Path, nested_under: tuple[str, ...]) -> StateDict:
-    """A training checkpoint keeps its tensors under the keys `nested_under`."""
+def read_state_dict(path: Path, nested_under: tuple[str, ...] = ()) -> StateDict:
+    """From a PyTorch or safetensors file. A training checkpoint keeps its tensors under the keys `nested_under`."""
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     file = _MappedFile(path, nested_under)
@@ -48,6 +48,14 @@ def load_tensors(file: Path | IO[bytes], source: object) -> Any:
     except (RuntimeError, OSError, EOFError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise InputError(f"{source} is not a whole PyTorch zip file; was its download cut short? ({reason})") from None
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    import_extra("torch")
+    try:
+        return import_extra("safetensors.torch").load_file(path)
+    except import_extra("safetensors").SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file; was its download cut short? ({error})") from None
 
 
 def require_floating(tensor: Any, name: str) -> None:
@@ -72,7 +80,9 @@ class _MappedFile:
         self._open()
 
     def _open(self) -> None:
-        state = load_tensors(self.path, self.path)
+        state = (
+            _load_safetensors(self.path) if self.path.suffix == ".safetensors" else load_tensors(self.path, self.path)
+        )
         for key in self.nested_under:
             state = state.get(key, state) if isinstance(state, dict) else state
         if not isinstance(state, dict):

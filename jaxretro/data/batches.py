@@ -26,7 +26,7 @@ class Windows:
         self.sim = sim
         groups = defaultdict(list)
         for trajectory in data:
-            groups[jax.tree.structure(sim.check(trajectory, sim.window_length))].append(trajectory)
+            groups[jax.tree.structure(sim.check(trajectory, sim.window_length))].append(sim.binding.regrid(trajectory))
         self.trajectories = [trajectory for group in groups.values() for trajectory in group]
         if not self.trajectories:
             raise InputError("there are no trajectories to read windows from")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
+from jaxretro.averaging import average_down
 from jaxretro.binding import Binding
 from jaxretro.data.spans import Spans
 from jaxretro.forecast import default_chunk, stream
@@ -34,6 +35,7 @@ def simulator(sim: Simulator, binding: Binding, members: int) -> Forecaster:
             wanted = chunk[:, (every - 1 - done) % every :: every]
             done += chunk.shape[1]
             if wanted.size:
+                wanted = average_down(wanted, binding.grid or (), first_axis=2)
                 yield wanted if sim.names == binding.names else wanted[..., order]
 
     return Forecaster(members, chunks)

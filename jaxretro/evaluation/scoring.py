@@ -1,5 +1,6 @@
 """Rolling models out over whole trajectories and scoring them, chunk by chunk, on the device."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,7 +11,7 @@ import xarray as xr
 from jaxtyping import Array, Float
 
 from jaxretro.binding import Binding
-from jaxretro.errors import InputError, listing
+from jaxretro.errors import InputError, by, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.evaluation.results import METRICS, REFERENCES, Evaluation
@@ -47,6 +48,8 @@ def evaluate(
     if not data or not pool:
         raise InputError("there are no trajectories to score")
     models = {name: sim.bind(data[0]) for name, sim in models.items()}
+    for sim in models.values():
+        sim.binding.locate(data[0])
     binding = _shared_fields(models)
     if members < 2 or (steps is not None and steps < 1) or (start is not None and start < 1):
         raise InputError(f"members must be at least 2, and start and steps at least 1; got {members}, {start}, {steps}")
@@ -86,7 +89,12 @@ def evaluate(
             "lead": leads,
             "field": list(binding.names),
         },
-        attrs={"start": start, "seed": seed, "climate": "scored" if climate is None else "training"},
+        attrs={
+            "grid": by(binding.grid or data[0].grid),
+            "start": start,
+            "seed": seed,
+            "climate": "scored" if climate is None else "training",
+        },
     )
     return Evaluation(dataset, snapshots)
 
@@ -100,7 +108,9 @@ def _shared_fields(models: Mapping[str, Simulator]) -> Binding:
             raise InputError(f"a model cannot be named {name}, like a reference row")
         if set(sim.names) != set(binding.names):
             raise InputError(f"{first} forecasts {listing(binding.names)}, but {name} forecasts {listing(sim.names)}")
-    return binding
+    # Scores on different grids do not compare, so all rows take the coarsest.
+    grids = [sim.binding.grid for sim in models.values() if sim.binding.grid]
+    return dataclasses.replace(binding, grid=tuple(map(min, zip(*grids, strict=True))) or None)
 
 
 def _check(
@@ -120,7 +130,7 @@ def _check(
             sim.check(trajectory[:start], sim.history_length)
     for trajectory in data + pool:
         binding.locate(trajectory)
-    require_one_grid(data + pool)
+    require_one_grid([binding.regrid(trajectory) for trajectory in data + pool])
 
 
 def _with_truth(

@@ -39,11 +39,25 @@ def attend(
     return checkpoint_name(mixed, PRODUCT).astype(jnp.float32)
 
 
-def _attend_heads(query: Array, key: Array, value: Array, precision: Precision) -> Array:
-    logits = jnp.einsum("htw,hsw->hts", query, key, precision=lax_precision(precision))
+def attend_with_bias(
+    query: Float[Array, "batch *head token width"],
+    key: Float[Array, "batch *head token width"],
+    value: Float[Array, "batch *head token width"],
+    bias: Float[Array, "*head token token"],
+    precision: Precision,
+) -> Float[Array, "batch *head token width"]:
+    """With unscaled scores, in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
+    most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
+    mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), query, key, value, most=most)
+    return checkpoint_name(mixed, PRODUCT)
+
+
+def _attend_heads(query: Array, key: Array, value: Array, precision: Precision, bias: Array | None = None) -> Array:
+    logits = jnp.einsum("...tw,...sw->...ts", query, key, precision=lax_precision(precision))
+    logits = logits if bias is None else logits + bias[None]
     powers = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
     # The softmax's division comes last, on the smaller array.
-    mixed = jnp.einsum("hts,hsw->htw", powers, value, precision=lax_precision(precision))
+    mixed = jnp.einsum("...ts,...sw->...tw", powers, value, precision=lax_precision(precision))
     return mixed / powers.sum(axis=-1, keepdims=True)
 
 

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 def standardise(
     x: Float[Array, "*shape"], eps: float | Float[Array, ""] = 1e-5, ddof: int = 0
 ) -> Float[Array, "*shape"]:
-    centred = x - _sum(x) / x.shape[-1]
-    return centred * lax.rsqrt(_sum(centred**2) / (x.shape[-1] - ddof) + eps)
+    rows = x.reshape(-1, x.shape[-1])  # on a CPU, half the time of the same on many axes
+    centred = rows - _sum(rows) / x.shape[-1]
+    return (centred * lax.rsqrt(_sum(centred**2) / (x.shape[-1] - ddof) + eps)).reshape(x.shape)
 
 
 def rms_normalise(x: Float[Array, "*shape"], eps: float = 1e-5) -> Float[Array, "*shape"]:
@@ -27,5 +28,5 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        rows = standardise(x.reshape(-1, x.shape[-1]))  # on a CPU, half the time of the same on many axes
+        rows = standardise(x.reshape(-1, x.shape[-1]))
         return (rows * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)

@@ -23,10 +23,11 @@ from jaxretro.simulator import Observation, Simulator
 from jaxretro.training.auto_precision import choose_precision
 from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig, as_config
 from jaxretro.training.objectives import WindowLoss
+from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.run_folder import RunFolder
 from jaxretro.training.step import Metrics, Trainer, TrainState, make_mesh
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import require_plain, with_arrays
+from jaxretro.weights import Group, require_plain, with_arrays
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +68,16 @@ def train(
             pass  # a bad frame is found now, and not after hundreds of steps
     cache_compilations()
     with nullcontext() if out is None else RunFolder(Path(out), config, given, sim, data) as folder:
-        return _train(sim, config, windows, held_out, folder)
+        return _train(sim, groups_for_data(given, sim, windows.trajectories[0]), config, windows, held_out, folder)
 
 
 def _train(
-    sim: Simulator, config: TrainConfig, windows: Windows, held_out: Windows | None, folder: RunFolder | None
+    sim: Simulator,
+    groups: Mapping[str, Group],
+    config: TrainConfig,
+    windows: Windows,
+    held_out: Windows | None,
+    folder: RunFolder | None,
 ) -> Simulator:
     loss = WindowLoss(str(config.objective), config.members or 1)
     done = folder.step if folder else 0
@@ -82,7 +88,7 @@ def _train(
             return sim
     else:
         sim = sim.with_precision(_precision(sim, loss, windows, config))
-    trainer = Trainer(sim, loss, config, make_mesh(config), sim.idle(windows.trajectories[0]))
+    trainer = Trainer(sim, loss, config, make_mesh(config), groups)
     state = trainer.initial_state(sim)
     if folder:
         folder.begin(sim)

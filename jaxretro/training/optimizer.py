@@ -9,8 +9,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
+from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
-from jaxretro.weights import Arrays, Group
+from jaxretro.trajectory import Trajectory
+from jaxretro.weights import Arrays, Group, named_arrays
 
 
 def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:
@@ -21,6 +23,18 @@ def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.Gr
 
     rates = {"backbone": adamw(config.backbone_rate), "new": adamw(config.noise_rate)}
     return optax.chain(optax.clip_by_global_norm(config.clip), optax.multi_transform(rates, dict(groups)))
+
+
+def groups_for_data(given: Simulator, adapted: Simulator, trajectory: Trajectory) -> dict[str, Group]:
+    """Weights that the data never uses are frozen, and those that adapting to it has reshaped count as new."""
+    before, idle = named_arrays(given), adapted.idle(trajectory)
+    groups: dict[str, Group] = {}
+    for name, array in named_arrays(adapted).items():
+        if name.startswith(idle):
+            groups[name] = "frozen"
+        elif name not in before or before[name].shape != array.shape:
+            groups[name] = "new"
+    return groups
 
 
 def rate_factor(config: TrainConfig, step: Int[Array, ""]) -> Float[Array, ""]:

@@ -26,8 +26,8 @@ from jaxretro.weights import named_arrays, parameter_groups
 
 _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
-# These change no result, so a run may resume with other values.
-_FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "validation_batches"}
+# These change no result, so a run may resume with other values. Checksums stand in for the two paths.
+_FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "validation_batches", "checkpoint", "data"}
 
 
 class RunFolder:

@@ -1,6 +1,6 @@
 """The training step: one compiled program over a mesh of devices that share the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.optimizer import make_optimizer, rate_factor
-from jaxretro.weights import Arrays, named_arrays, parameter_groups, shapes_of, with_arrays
+from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 
 SAMPLES = "samples"
 
@@ -46,11 +46,13 @@ def make_mesh(config: TrainConfig) -> Mesh:
 class Trainer:
     """Compiles the step for one simulator. Results depend on the seed, not on the mesh or the accumulation."""
 
-    def __init__(self, sim: Simulator, loss: Loss, config: TrainConfig, mesh: Mesh, idle: tuple[str, ...] = ()) -> None:
-        """Weights whose names start with one of `idle` are frozen too."""
+    def __init__(
+        self, sim: Simulator, loss: Loss, config: TrainConfig, mesh: Mesh, groups: Mapping[str, Group] | None = None
+    ) -> None:
+        """`groups` replaces the simulator's own group for some parameters."""
         self.loss, self.config, self.mesh = loss, config, mesh
-        groups = parameter_groups(sim).items()
-        self.groups = {name: group for name, group in groups if group != "frozen" and not name.startswith(idle)}
+        groups = parameter_groups(sim) | dict(groups or {})
+        self.groups = {name: group for name, group in groups.items() if group != "frozen"}
         self.optimizer = make_optimizer(config, self.groups)
         self.skeleton = shapes_of(sim)
         self.replicated = NamedSharding(mesh, P())

@@ -1,6 +1,7 @@
 """The benchmark's workloads. A family's package has their sizes; its `ours` and `upstream` set them up."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ def weight(key: str, shape: tuple[int, ...]) -> np.ndarray:
     """A stand-in for upstream's tensor `key`, of about the size that its initialisation gives."""
     if key.endswith("eps"):
         return np.array(1e-5, np.float32)
+    if re.search(r"(norm\d?\.weight(\.bias)?|layernorm_\w+\.weight\.bias|dummy)$", key):
+        return 1 + normal(key, *shape) / 10
     fan_in = math.prod(shape[1:]) if len(shape) > 1 else 100
     # A repeated table of prime length is much quicker than half a billion draws.
     return np.resize(normal(key, min(math.prod(shape), 65521)) / np.float32(math.sqrt(3 * fan_in)), shape)

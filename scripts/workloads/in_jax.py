@@ -30,9 +30,14 @@ def filled(job: w.Job, sim: Any, rows: Iterable[Row]) -> Any:
     return with_arrays(sim, from_torch(table, state, "the stand-in weights")).with_precision(job.variant)
 
 
-def training(sim: Any, loss: Loss, batch: Any, idle: tuple[str, ...] = ()) -> w.Run:
+def silenced(sim: Any) -> Any:
+    """With noise heads that cost as much as ever, and give zeros."""
+    return with_arrays(sim, {name: 0 * array for name, array in named_arrays(sim).items() if "heads.output" in name})
+
+
+def training(sim: Any, loss: Loss, batch: Any, groups: Any = None) -> w.Run:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), (SAMPLES,))
-    trainer = Trainer(sim, loss, jaxretro.TrainConfig(batch=len(jax.tree.leaves(batch)[0])), mesh, idle)
+    trainer = Trainer(sim, loss, jaxretro.TrainConfig(batch=len(jax.tree.leaves(batch)[0])), mesh, groups)
     state = trainer.initial_state(sim)
 
     def run() -> jax.Array:

@@ -17,6 +17,7 @@ from jaxretro.binding import Binding
 from jaxretro.data.statistics import standardising_binding
 from jaxretro.errors import InputError, by
 from jaxretro.layers.chunks import map_frames
+from jaxretro.members import member_keys
 from jaxretro.simulator import Observation, Prediction, Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -140,5 +141,4 @@ class Lola(Simulator):
     def _keys_per_block(self, keys: Key[Array, " batch"], members: int) -> Key[Array, "block members_by_batch"]:
         blocks = self.config.transformer.blocks
         fold_in = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (None, 0))
-        member_keys = fold_in(keys, jnp.arange(members)).ravel()
-        return fold_in(member_keys, jnp.arange(blocks))
+        return fold_in(member_keys(keys, members).ravel(), jnp.arange(blocks))

@@ -19,6 +19,7 @@ from jaxretro.backbones.walrus.layout import Layout
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import rematerialised, scan_blocks, stack
+from jaxretro.members import member_keys
 from jaxretro.noise import Modulation
 
 
@@ -113,11 +114,12 @@ class Network(Precise):
             return (jnp.ones((blocks, 1, 1, 1)),) * 2
         keep = 1 - np.linspace(0, self.config.drop_path, blocks, dtype=np.float32)[:, None]
 
-        def draw(key: Array, stream: Array) -> Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, stream), keep, (blocks, frames)) / keep
+        def draw(keys: Key[Array, "_ batch"]) -> Array:
+            kept = jax.vmap(jax.vmap(lambda key: jax.random.bernoulli(key, keep, (blocks, frames)) / keep))(keys)
+            return rearrange(kept, "member batch block frame -> block batch member frame")
 
-        factors = jax.vmap(jax.vmap(draw, (None, 0), 1), (0, None), 1)(keys, jnp.arange(1 + members))
-        return factors[:, :, :1], factors[:, :, 1:]
+        time_keys, space_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        return draw(time_keys[None]), draw(member_keys(space_keys, members))
 
 
 def _steering(modulation: Modulation, embedding: Array | None, keep: Array) -> Steering:

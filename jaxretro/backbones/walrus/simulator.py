@@ -72,11 +72,8 @@ class Walrus(Simulator):
         )
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
-        first, constants = data[0], self.binding.of_constants.names
-        if (set(self.names), set(constants)) == (
-            set(first.names or ()),
-            set(first.constant_names or ()),
-        ) and self.names:
+        first = data[0]
+        if self.binding.matches(first):
             return self
         sim = self._bound(first, _statistics(self.config, data))
         if unknown := _unknown_fields(sim.config, sim.binding, first):

@@ -1,7 +1,6 @@
 """Walrus's workloads in jaxretro."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxretro
@@ -10,7 +9,7 @@ from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.noise import NoiseConfig
 from jaxretro.training.objectives import WindowLoss
-from jaxretro.weights import named_arrays, with_arrays
+from jaxretro.training.optimizer import groups_for_data
 from workloads import BOUNDARIES, FIELDS, Job, Run, in_jax
 from workloads import walrus as w
 
@@ -34,17 +33,14 @@ def _step(job: Job, blocks: int, batch: int, members: int) -> Run:
     windows = [_trajectory(window) for window in w.windows(job.sizes, batch)]
     sim = _walrus(job, blocks).bind(windows[0])
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(sim.observe(each, len(each)) for each in windows))
-    return in_jax.training(sim, WindowLoss("crps", members), stacked, sim.idle(windows[0]))
+    return in_jax.training(sim, WindowLoss("crps", members), stacked, groups_for_data(sim, sim, windows[0]))
 
 
 def _walrus(job: Job, blocks: int) -> Walrus:
     sizes = job.sizes
     config = WalrusConfig(fields=w.FIELD_MAP, width=sizes.width, heads=sizes.heads, inner=sizes.inner, blocks=blocks)
     sim = blank(Walrus, config, jaxretro.Binding(), NoiseConfig())
-    sim = in_jax.filled(job, sim, walrus_rows(config, NoiseConfig()))
-    return with_arrays(
-        sim, {name: jnp.zeros_like(x) for name, x in named_arrays(sim).items() if "heads.output" in name}
-    )
+    return in_jax.silenced(in_jax.filled(job, sim, walrus_rows(config, NoiseConfig())))
 
 
 def _trajectory(frames: np.ndarray) -> jaxretro.Trajectory:

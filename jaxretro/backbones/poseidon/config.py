@@ -1,0 +1,55 @@
+"""Poseidon's sizes and options. Checkpoints store these, so a key's meaning never changes."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxretro.settings import settings
+
+
+@settings
+class PoseidonConfig:
+    """By default Poseidon-L. See `docs/poseidon.md` for the meaning of each setting."""
+
+    inputs: PositiveInt = 4
+    outputs: PositiveInt = 4
+    size: Annotated[PositiveInt, Field(le=4096)] = 128
+    patch: PositiveInt = 4
+    width: PositiveInt = 192
+    depths: Annotated[tuple[Annotated[PositiveInt, Field(le=256)], ...], Field(min_length=1)] = (8, 8, 8, 8)
+    heads: tuple[PositiveInt, ...] = (3, 6, 12, 24)
+    skips: tuple[Annotated[NonNegativeInt, Field(le=256)], ...] = (2, 2, 2, 0)
+    window: Annotated[int, Field(ge=2, le=64)] = 16
+    mlp_ratio: PositiveFloat = 4.0
+    qkv_bias: bool = True
+    positions: bool = False
+    conditioned: bool = True
+    epsilon: PositiveFloat = 1e-5
+
+    lead_time: NonNegativeFloat = 0.05
+    residual: bool = False
+    output: Literal["increment", "state"] = "increment"
+    noise_form: Literal["preserving", "paper"] = "preserving"
+    drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    def __post_init__(self) -> None:
+        if not len(self.depths) == len(self.heads) == len(self.skips):
+            raise ValueError("depths, heads and skips need one entry per level")
+        if any(self.width_at(level) % heads for level, heads in enumerate(self.heads)):
+            raise ValueError(f"the heads must divide their level's width, which starts at {self.width} and doubles")
+        cell = self.patch * 2 ** (self.levels - 1)
+        if self.size % cell or self.size < 2 * cell:
+            raise ValueError(f"the image size must be a multiple of {cell}, and at least {2 * cell}; got {self.size}")
+        if self.residual and self.outputs > self.inputs:
+            raise ValueError("a residual output needs at least as many inputs as outputs")
+
+    @property
+    def levels(self) -> int:
+        return len(self.depths)
+
+    def width_at(self, level: int) -> int:
+        return self.width * 2**level
+
+    def side_at(self, level: int) -> int:
+        """In tokens."""
+        return self.size // self.patch // 2**level
