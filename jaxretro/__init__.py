@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxretro.data.well import open_well as open_well
     from jaxretro.errors import InputError as InputError
     from jaxretro.evaluation.scoring import evaluate as evaluate
+    from jaxretro.forecast import first_nonfinite as first_nonfinite
     from jaxretro.forecast import rollout as rollout
     from jaxretro.forecast import stream as stream
     from jaxretro.noise import Modulation as Modulation
@@ -34,6 +35,7 @@ _MODULES = {
     "configure": "backbones",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",
+    "first_nonfinite": "forecast",
     "load": "checkpoint",
     "open_well": "data.well",
     "retrofit": "noise",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
 #: A run folder keeps its checkpoints here, each named by its step.
 CHECKPOINTS = "checkpoints"
+#: A file in a run folder, which names the checkpoint with the lowest validation loss.
+BEST = "best"
 _CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
 
 
@@ -48,9 +51,16 @@ def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = Fals
 
 def load(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simulator:
     """Opens a checkpoint, or a run folder's latest. A model of your own takes its structure from `like`."""
+    sim = load_on_host(path, like=like)
+    arrays, sim = named_arrays(sim), shapes_of(sim)
+    # One at a time, since a CPU would otherwise hold all of them twice.
+    return with_arrays(sim, {name: jax.device_put(arrays.pop(name)) for name in list(arrays)})
+
+
+def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simulator:
     folder = find_checkpoint(Path(path))
-    description = _read_description(folder / DESCRIPTION)
-    sim = _blank(description, folder) if like is None else shapes_of(like)
+    description = read_description(folder / DESCRIPTION)
+    sim = described(description, folder) if like is None else shapes_of(like)
     sim.binding = description.binding
     if not sim.is_probabilistic:
         sim = blank_branch(sim, description.noise)
@@ -69,6 +79,8 @@ def require_writable(path: Path, overwrite: bool) -> None:
 def find_checkpoint(path: Path) -> Path:
     if (path / DESCRIPTION).is_file():
         return path
+    if path.name == BEST and path.is_file() and saved_steps(path.parent):
+        return find_checkpoint(path.parent / CHECKPOINTS / Path(path.read_text(encoding="utf-8").strip()).name)
     if steps := saved_steps(path):
         return path / CHECKPOINTS / str(steps[-1])
     if not path.exists():
@@ -102,13 +114,19 @@ def write_simulator(sim: Simulator, folder: Path) -> None:
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
-    with _checkpointer() as checkpointer:
-        chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-        checkpointer.save(folder.absolute(), ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
+    chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    try:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(folder.absolute(), ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
+    except ValueError as error:  # how TensorStore reports the system's errors
+        reason = re.search(r"OS error \d+: (?:[A-Z]+ )?([^\]\[]+)", str(error))
+        if reason is None:
+            raise
+        raise OSError(f"a checkpoint could not be written: {reason[1].strip()}. Earlier ones are whole") from error
 
 
 def read_arrays(folder: Path, like: Arrays) -> Arrays:
-    """Reads arrays of exactly the names and shapes of `like`, whatever devices wrote them."""
+    """Reads to the host arrays of exactly the names and shapes of `like`, whatever devices wrote them."""
     try:
         with _checkpointer() as checkpointer:
             on_host = dict.fromkeys(like, ocp.RestoreArgs(restore_type=np.ndarray))
@@ -117,15 +135,18 @@ def read_arrays(folder: Path, like: Arrays) -> Arrays:
         raise InputError(f"{folder} is damaged or belongs to another model: {str(error)[:300]!r}") from error
     if wrong := [name for name in like if arrays[name].shape != like[name].shape]:
         raise InputError(f"{folder} belongs to another model: the shapes of {listing(wrong)} differ")
-    return {name: jax.device_put(arrays.pop(name)) for name in like}
+    return arrays
 
 
 def _checkpointer() -> ocp.Checkpointer:
+    # Arrays are whole on the host, so of several processes each reads or writes without the others.
+    alone = ocp.options.MultiprocessingOptions(primary_host=jax.process_index(), active_processes={jax.process_index()})
     # Weights hardly compress, and trying takes most of the time.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _read_description(path: Path) -> Description:
+def read_description(path: Path) -> Description:
     try:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
@@ -138,7 +159,7 @@ def _read_description(path: Path) -> Description:
     return parse(Description, values, path)
 
 
-def _blank(description: Description, folder: Path) -> Simulator:
+def described(description: Description, folder: Path) -> Simulator:
     if description.family not in FAMILIES:
         raise InputError(f"{folder} holds a model that is not built in; open it with load(path, like=model)")
     cls, config_type = FAMILIES[description.family]

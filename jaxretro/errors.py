@@ -1,6 +1,7 @@
 """The errors that the command line reports in one line."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -9,6 +10,17 @@ class InputError(ValueError):
 
 class DivergenceError(RuntimeError):
     """Training keeps giving non-finite gradients."""
+
+
+@contextmanager
+def naming_remedies(remedies: str) -> Iterator[None]:
+    """Turns XLA's report of running out of memory into a `MemoryError` that says what would help."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise MemoryError(f"the device ran out of memory; {remedies}") from error
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -1,7 +1,8 @@
 """Ensemble forecasts, whole or in chunks."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
-from jaxtyping import Array, Float, Int, Key, PyTree
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from jaxretro.errors import InputError
 from jaxretro.layers.chunks import map_frames
+from jaxretro.layers.limits import LIMITS, tracing_with
 from jaxretro.layers.precision import cast_kernels
+from jaxretro.members import MEMBERS, join_chunks, largest_divisor, map_members
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -30,6 +35,7 @@ def rollout(
     members: int | None = None,
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Float[Array, "member steps *space channel"]:
     """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
 
@@ -43,9 +49,11 @@ def rollout(
         key: the source of randomness, `jax.random.key(0)` by default. Member k's noise does not depend on `members`.
         noise: replaces the random draws: `sim.draw_noise` stacked over network calls, usually `(call, member, noise)`.
             Draws that it leaves out, such as Walrus's jitter, still come from `key`.
+        devices: as many of these as divide `members` share them. With `noise`, all members run together on one.
     """
     sim, observation, members, source = _prepare(sim, history, steps, members, key, noise)
-    return _rollout(sim, observation, *source, members=members, steps=steps)
+    sim, mesh = spread(sim, 1 if noise is not None else members, devices)
+    return _rollout(sim, observation, *source, members=members, steps=steps, mesh=mesh)
 
 
 def stream(
@@ -57,6 +65,7 @@ def stream(
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
     chunk: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Iterator[Float[Array, "member frame *space channel"]]:
     """Yields the forecast of `rollout` in chunks of frames, in memory that does not grow with `steps`.
 
@@ -66,15 +75,34 @@ def stream(
     chunk = default_chunk(members, observation.fields.shape[1:]) if chunk is None else chunk
     _require_count("chunk", chunk)
     size = _calls(sim, chunk) * sim.frames_per_call
+    sim, mesh = spread(sim, 1 if noise is not None else members, devices)
 
     def chunks() -> Iterator[Array]:
         context, state = _start(sim, observation, members)
         for done in range(0, steps, size):
             first_call = done // sim.frames_per_call
-            state, frames = _continue(sim, context, state, key, noise, first_call, min(size, steps - done))
+            state, frames = _continue(sim, context, state, key, noise, first_call, min(size, steps - done), mesh)
             yield frames
 
     return chunks()  # not a generator itself, so that bad arguments are refused at the call
+
+
+def first_nonfinite(forecast: Float[ArrayLike, "member steps ..."]) -> Int[Array, " member"]:
+    """For each member, the first step with a non-finite value, counted from 1; or 0 if there is none."""
+    broken = ~jnp.isfinite(jnp.asarray(forecast)).reshape(*np.shape(forecast)[:2], -1).all(axis=2)
+    return jnp.where(broken.any(axis=1), broken.argmax(axis=1) + 1, 0)
+
+
+def spread(sim: Simulator, members: int, devices: Sequence[jax.Device] | None) -> tuple[Simulator, Mesh | None]:
+    """The simulator on the devices that will share its members, and their mesh if there are several."""
+    if devices is None:
+        return sim, None
+    mesh = Mesh(np.array(devices[: largest_divisor(members, len(devices))]), (MEMBERS,))
+    return (
+        (jax.device_put(sim, NamedSharding(mesh, P())), mesh)
+        if mesh.size > 1
+        else (jax.device_put(sim, devices[0]), None)
+    )
 
 
 def default_chunk(members: int, frame_shape: tuple[int, ...]) -> int:
@@ -120,24 +148,52 @@ def _calls(sim: Simulator, frames: int) -> int:
     return -(-frames // sim.frames_per_call)
 
 
-@partial(jax.jit, static_argnames=("members", "steps"))
-def _rollout(sim: Simulator, history: Observation, key: Array, noise: PyTree, members: int, steps: int) -> Array:
-    return _continue(sim, *_start(sim, history, members), key, noise, 0, steps)[1]
+@partial(jax.jit, static_argnames=("members", "steps", "mesh"))
+def _rollout(
+    sim: Simulator, history: Observation, key: Array, noise: PyTree, members: int, steps: int, mesh: Mesh | None
+) -> Array:
+    return _continue(sim, *_start(sim, history, members), key, noise, 0, steps, mesh)[1]
 
 
 @partial(jax.jit, static_argnames="members")
 def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
-    context, state = sim.encode(history)
+    with tracing_with(LIMITS, sim.limits):
+        context, state = sim.encode(history)
     return context, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
 
 
-@partial(jax.jit, static_argnames="steps")
+@partial(jax.jit, static_argnames=("steps", "mesh"))
 def _continue(
-    sim: Simulator, context: PyTree, state: PyTree, key: Array, noise: PyTree, first_call: Int[Array, ""], steps: int
+    sim: Simulator,
+    context: PyTree,
+    state: PyTree,
+    key: Array,
+    noise: PyTree,
+    first_call: Int[Array, ""],
+    steps: int,
+    mesh: Mesh | None,
 ) -> tuple[PyTree, Float[Array, "member steps *space channel"]]:
-    sim = cast_kernels(sim)
-    members = len(jax.tree.leaves(state)[0])
+    limits = sim.limits if noise is None else dataclasses.replace(sim.limits, member_chunk=None)
 
+    def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
+        advance = partial(_advance, *shared, steps)
+        return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
+
+    if mesh is not None:
+        on_a_device = jax.shard_map(on_a_device, mesh=mesh, in_specs=(P(), P(MEMBERS)), out_specs=P(MEMBERS))
+    return on_a_device((cast_kernels(sim), context, key, noise, first_call), state)
+
+
+def _advance(
+    sim: Simulator,
+    context: PyTree,
+    key: Array,
+    noise: PyTree,
+    first_call: Array,
+    steps: int,
+    members: int,
+    state: PyTree,
+) -> tuple[PyTree, Array]:
     @partial(jax.checkpoint, prevent_cse=False)  # a gradient then keeps each call's state, not its activations
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxretro.errors import InputError
 from jaxretro.files import staged
-from jaxretro.forecast import stream
+from jaxretro.forecast import first_nonfinite, stream
 from jaxretro.progress import progress_bar
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
@@ -48,7 +48,9 @@ def write_forecast(
     if not steps:
         raise InputError(f"{trajectory.source} ends after the {start} frames given; say how many steps to forecast")
     members = members or (16 if sim.is_probabilistic else 1)
-    chunks = stream(sim, trajectory[:start], steps, members=members, key=jax.random.key(seed))
+    chunks = stream(
+        sim, trajectory[:start], steps, members=members, key=jax.random.key(seed), devices=jax.local_devices()
+    )
     frames = start - 1 + sim.time_stride * np.arange(1, steps + 1)
     coordinates = {"member": np.arange(members), "time": _times(trajectory, frames), **trajectory.coordinates}
 
@@ -60,16 +62,18 @@ def write_forecast(
         file.create_variable("frame", ("time",), data=frames)
         variables = [file.create_variable(name, tuple(coordinates), np.float32) for name in sim.names]
         for variable in variables:
-            variable.attrs["coordinates"] = "frame"
-        bar, done, finite = progress.add_task("forecast", total=steps), 0, True
+            variable.attrs["coordinates"] = "frame first_nonfinite_step"
+        bar, done, broken = progress.add_task("forecast", total=steps), 0, np.zeros(members, int)
         for chunk in map(np.asarray, chunks):
             for channel, variable in enumerate(variables):
                 variable[:, done : done + chunk.shape[1]] = chunk[..., channel]
-            if finite and not (finite := bool(np.isfinite(chunk).all())):
-                first = done + 1 + np.nonzero(~np.isfinite(chunk))[1].min()
-                log.warning("The forecast has non-finite values, first at step %d", first)
+            first = np.asarray(first_nonfinite(chunk))
+            broken = np.where((broken == 0) & (first > 0), done + first, broken)
             done += chunk.shape[1]
             progress.update(bar, completed=done)
+        file.create_variable("first_nonfinite_step", ("member",), data=broken)
+    for member in np.flatnonzero(broken):
+        log.warning("Member %d has non-finite values, first at step %d", member, broken[member])
     return members, steps
 
 

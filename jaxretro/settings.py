@@ -2,10 +2,12 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, dataclass_transform, get_args
 
 import pydantic
 import yaml
@@ -14,6 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jaxretro.errors import InputError
 from jaxretro.files import staged
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 2, 120
 
 T = TypeVar("T")
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
@@ -46,11 +51,20 @@ def unparse(value: Any) -> dict[str, Any]:
     return pydantic.TypeAdapter(type(value)).dump_python(value, mode="json")
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """Reads plain data: tags are refused and `${...}` stays text."""
     try:
         with path.open("rb") as file:
-            values = yaml.safe_load(file)
+            values = yaml.load(file, _Loader)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
@@ -85,15 +99,22 @@ def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str,
     return merged
 
 
+def _keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted keys of a settings class, and of those within it."""
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        yield prefix + field.name
+        for inner in (field.type, *get_args(field.type)):
+            yield from _keys(inner, f"{prefix}{field.name}.")
+
+
 def _describe(cls: type, problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     match problem["type"]:
         case "unexpected_keyword_argument" | "extra_forbidden":
-            known = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-            nearest = difflib.get_close_matches(key, known, n=1)
+            nearest = difflib.get_close_matches(key, list(_keys(cls)), n=1)
             return f"unknown key {key}" + (f" (did you mean {nearest[0]}?)" if nearest else "")
         case "missing":
             return f"{key} is missing"
         case "value_error":
             return str(problem["ctx"]["error"])
-    return f"{key or 'the value'} is {problem['input']!r}: {problem['msg']}"
+    return f"{key or 'the value'} is {_SHORT.repr(problem['input'])}: {problem['msg']}"

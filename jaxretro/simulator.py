@@ -12,10 +12,13 @@ from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
+from jaxretro.layers.limits import Limits
 from jaxretro.layers.precision import Precise, Precision, set_precision
 from jaxretro.members import member_keys
 from jaxretro.noise import NoiseConfig, NoiseEmbedding
+from jaxretro.settings import parse
 from jaxretro.trajectory import Trajectory
+from jaxretro.weights import copied
 
 
 class Observation(NamedTuple):
@@ -55,6 +58,7 @@ class Simulator(Precise):
         self.frames_per_call = frames_per_call
         self.window_length = window_length
         self.precision = "float32"
+        self.limits = Limits()
         self.noise_embedding: NoiseEmbedding | None = nnx.data(None)
 
     @abstractmethod
@@ -181,6 +185,12 @@ class Simulator(Precise):
             )
         frames = trajectory[start - 1 + self.time_stride : stop : self.time_stride]
         return jnp.asarray(self.bind(trajectory).binding.select(frames))
+
+    def with_limits(self, **limits: Any) -> Self:
+        """A copy that gives the same results in less memory: with `member_chunk`, `frame_chunk` or `remat="blocks"`."""
+        sim = copied(self)
+        sim.limits = parse(Limits, limits, "limits")
+        return sim
 
     def with_precision(self, precision: Precision) -> Self:
         """A copy that computes in `float32`, `highest` or `mixed` precision, on the same weights."""

@@ -69,3 +69,9 @@ def count_parameters(module: nnx.Module) -> dict[Group, int]:
     for name, group in parameter_groups(module).items():
         counts[group] += arrays[name].size
     return counts
+
+
+def describe_parameters(module: nnx.Module) -> str:
+    return "{backbone:,} in the backbone, {new:,} in the noise branch, {frozen:,} frozen".format(
+        **count_parameters(module)
+    )

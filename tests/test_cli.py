@@ -1,20 +1,23 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import jax
 import numpy as np
 import pytest
 import xarray as xr
 import yaml
-from helpers import relative_error
+from helpers import DATA, as_vector, relative_error
 
 import jaxretro
 from jaxretro.cli import main
 
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 WITHOUT = """
 import sys
 
@@ -95,10 +98,69 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
         (("retrofit", deterministic.run, data, "--out", tmp_path / "new"), "jaxretro convert"),
         (("simulate", "kolmogorov", tmp_path), "already exists"),
         (("demo", "--out", tmp_path), "already exists"),
+        (retrofit, "--out"),
+        ((*retrofit, "--out", run, "noise.featurs=1"), "did you mean noise.features"),
+        (("train", "adopt", "--out", run), "adapt"),
     ]:
         error = command(*arguments)
         assert message in error
         assert "\n" not in error
+
+
+def test_two_processes_train_like_one_and_either_resumes_the_other(command, probabilistic, tmp_path, capsys):
+    jaxretro.save(probabilistic.sim, tmp_path / "base")
+    config = tmp_path / "job.yaml"
+    lines = [
+        f"checkpoint: {tmp_path / 'base'}",
+        f"data: {probabilistic.file}",
+        "steps: 4e0",
+        "batch: 2",
+        "save_every: 2",
+    ]
+    config.write_bytes("\r\n".join([*lines, "noise_rate: 1e-2", "fsdp: true"]).encode("utf-8-sig"))
+    launcher = [sys.executable, SCRIPTS / "launch.py", "2", "train", config, "--out", tmp_path / "two"]
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
+    two = subprocess.run(launcher, env=environment, text=True, capture_output=True, timeout=300)
+    assert (two.returncode, "of 2 processes (2 over samples x 2 over members" in two.stderr) == (0, True), two.stderr
+
+    assert command("train", config, "--out", tmp_path / "one") == 0
+    assert relative_error(losses(tmp_path / "two"), losses(tmp_path / "one")) < 1e-4
+    shutil.rmtree(tmp_path / "two/checkpoints/4")
+    assert command("train", config, "--out", tmp_path / "two") == 0
+    assert relative_error(*(as_vector(jaxretro.load(tmp_path / name)) for name in ("two", "one"))) < 1e-4
+
+    assert command("inspect", tmp_path / "two") == 0
+    assert "step 4 of 4; checkpoints at 2, 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("dataset", "problems"),
+    [
+        ("shear_flow", ["Schmidt_1e-1.hdf5 (test) is a copy of trajectory 1 of"]),
+        ("viscoelastic_instability", ["CAR.hdf5: frame 8 repeats frame 7"]),
+        ("rayleigh_benard", []),
+        ("acoustic_scattering_maze", []),
+    ],
+)
+def test_inspect_finds_what_was_planted_and_nothing_else(command, dataset, problems, capsys):
+    assert command("inspect", DATA / "well" / dataset) == 0
+    found = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Problem")]
+    assert all(problem in line for problem, line in zip(problems, found, strict=True))
+
+
+def test_inspect_goes_on_past_a_nonfinite_frame(command, deterministic, tmp_path, capsys):
+    with h5py.File(shutil.copyfile(deterministic.file, tmp_path / "bad.hdf5"), "a") as file:
+        file["t0_fields/pressure"][0, 2] = np.inf
+        for field in ("t0_fields/pressure", "t0_fields/buoyancy", "t1_fields/velocity"):
+            file[field][0, 5] = file[field][0, 4]
+    assert command("inspect", tmp_path / "bad.hdf5") == 0
+    printed = capsys.readouterr().out
+    assert "pressure has non-finite values in trajectory 0, first at frame 2" in printed
+    assert "frame 5 repeats frame 4" in printed
 
 
 def test_a_small_demo_runs_without_pytorch(tmp_path):
@@ -124,7 +186,7 @@ def test_converting_without_pytorch_says_what_to_install(deterministic, tmp_path
 
 
 def test_the_benchmark_runs():
-    script = Path(__file__).parents[1] / "scripts/benchmark.py"
+    script = SCRIPTS / "benchmark.py"
     arguments = ["--tiny", "--only", "rollout", "crps", "loader"]
     result = subprocess.run([sys.executable, script, *arguments], text=True, capture_output=True)
     assert result.returncode == 0, result.stderr

@@ -92,3 +92,10 @@ def test_models_are_named_after_their_folders():
     assert model_names([Path("ckpt/base"), Path("runs/rb")]) == ["base", "rb"]
     assert model_names([Path("a/run"), Path("b/run")]) == ["a/run", "b/run"]
     assert model_names([Path("a/climatology")]) == ["a/climatology"]
+
+
+@pytest.mark.parametrize("count", [2, 5])  # with four devices: two for each trajectory, and one
+def test_scores_do_not_depend_on_the_devices(count):
+    models, data = {"model": retrofit(Extrapolator(), key=jax.random.key(0))}, random_walks(count)
+    one, every = (evaluate(models, data, members=4, devices=devices) for devices in (jax.devices()[:1], None))
+    np.testing.assert_allclose(every.scores.crps, one.scores.crps, rtol=1e-5)

@@ -2,10 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 from flax import nnx
 from helpers import Extrapolator, as_vector, random_walks, relative_error
 
 from jaxretro import InputError, Modulation, Trajectory, retrofit, rollout, stream
+from jaxretro.forecast_file import write_forecast
 from jaxretro.weights import named_arrays, with_arrays
 
 KEY = jax.random.key(1)
@@ -46,12 +48,24 @@ def test_stream_works_one_chunk_at_a_time():
     assert next(stream(Extrapolator(), random_walks()[0], 10**12)).shape == (1, 64, 6, 1)
 
 
-def test_decoding_in_chunks_changes_nothing(probabilistic, forecast, monkeypatch):
-    monkeypatch.setattr("jaxretro.layers.chunks._CPU_POINTS", 7 * 32 * 16)
-    assert (
-        relative_error(rollout(probabilistic.sim, probabilistic.history, 9, members=3, key=KEY), forecast[:3, :9])
-        < 1e-5
-    )
+def test_devices_and_chunks_of_members_and_frames_change_nothing(probabilistic, forecast):
+    sim, devices = probabilistic.sim.with_limits(member_chunk=1, frame_chunk=4), jax.devices()[:3]
+    spread = rollout(sim, probabilistic.history, 7, members=4, key=KEY, devices=devices)
+    assert len(spread.devices()) == min(len(devices), 2)
+    assert relative_error(spread, forecast[:, :7]) < 1e-5
+
+
+def test_each_members_first_nonfinite_step_is_reported(tmp_path, caplog):
+    sim = retrofit(Extrapolator(), key=KEY)
+    name = "modulation.heads.output.kernel"
+    sim, trajectory = with_arrays(sim, {name: 3000 * named_arrays(sim)[name]}), random_walks(grid=(4,))[0]
+    trajectory.coordinates = {"x": np.arange(4)}
+    write_forecast(sim, trajectory, tmp_path / "f.nc", start=2, steps=300, members=4, seed=0)
+    written = xr.load_dataset(tmp_path / "f.nc")
+    expected = (~np.isfinite(written["u"].values)).any(axis=2).argmax(axis=1) + 1
+    assert expected.max() > 64  # past the first chunk
+    np.testing.assert_array_equal(written["first_nonfinite_step"], expected)
+    assert f"Member 3 has non-finite values, first at step {expected[3]}" in caplog.text
 
 
 def test_rollout_composes_with_jit_vmap_and_grad(probabilistic):
@@ -118,8 +132,10 @@ def test_values_outside_a_transforms_domain_are_refused(cases):
 def test_bad_ensemble_arguments_are_refused(deterministic, probabilistic):
     with pytest.raises(InputError, match="retrofit it"):
         rollout(deterministic.sim, deterministic.history, 1, members=2)
-    with pytest.raises(InputError, match=r"shape \(3, 2, 8\)"):
+    with pytest.raises(InputError, match="3 network calls"):
         rollout(probabilistic.sim, probabilistic.history, 10, noise=np.zeros((2, 2, 8)))
+    with pytest.raises(InputError, match=r"shape \(2, 8\)"):
+        rollout(probabilistic.sim, probabilistic.history, 10, noise=np.zeros((3, 2, 5)))
     with pytest.raises(InputError, match="steps"):
         rollout(probabilistic.sim, probabilistic.history, 0)
 

@@ -12,9 +12,10 @@ import jaxretro
 from jaxretro.converters import convert
 from jaxretro.converters.lola_keys import emulator_rows
 from jaxretro.converters.table import to_torch
+from jaxretro.training.mesh import make_mesh
 from jaxretro.training.objectives import score
 from jaxretro.training.optimizer import epoch_factors
-from jaxretro.training.step import Trainer, make_mesh
+from jaxretro.training.step import Trainer
 from jaxretro.weights import named_arrays, parameter_groups
 
 TOLERANCE = 1e-4

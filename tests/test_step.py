@@ -5,32 +5,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import Extrapolator, as_vector, random_walks, relative_error
+from helpers import Extrapolator, as_vector, random_walks, relative_error, seeded
 from jax.sharding import Mesh
 
-from jaxretro import TrainConfig, retrofit
+from jaxretro import TrainConfig, Trajectory, retrofit
+from jaxretro.backbones import build
 from jaxretro.backbones.lola import Lola
 from jaxretro.data.batches import Windows, batches
+from jaxretro.members import MEMBERS
 from jaxretro.simulator import Prediction
 from jaxretro.training.auto_precision import choose_precision
+from jaxretro.training.estimate import count_flops, estimate
+from jaxretro.training.mesh import SAMPLES, make_mesh
 from jaxretro.training.objectives import WindowLoss, score
 from jaxretro.training.optimizer import epoch_factors, rate_factor
-from jaxretro.training.step import SAMPLES, Trainer, make_mesh
-from jaxretro.weights import named_arrays
+from jaxretro.training.step import Trainer
+from jaxretro.weights import named_arrays, with_arrays
 
-LOSS = WindowLoss("crps", members=3)
+LOSS = WindowLoss("crps", members=4)
 
 
 def first_batch(sim, data, size=8):
     return next(iter(batches(Windows(sim, data), size, 0, range(1))))
 
 
-def gradients(sim, batch, devices, accumulation=1, loss=LOSS):
-    if jax.default_backend() != "cpu" and jax.device_count() < devices:
+def gradients(sim, batch, mesh=(1, 1), **settings):
+    if jax.default_backend() != "cpu" and jax.device_count() < np.prod(mesh):
         pytest.skip("too few accelerators")
-    config = TrainConfig(batch=len(batch.fields), accumulation=accumulation)
-    trainer = Trainer(sim, loss, config, Mesh(np.array(jax.devices()[:devices]), (SAMPLES,)))
-    assert trainer.mesh.size == devices
+    mesh = Mesh(np.reshape(jax.devices()[: np.prod(mesh)], mesh), (SAMPLES, MEMBERS))
+    trainer = Trainer(sim, LOSS, TrainConfig(batch=len(batch.fields), **settings), mesh)
     parameters = trainer.initial_state(sim).parameters
     return jax.device_get(jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch))
 
@@ -42,15 +45,43 @@ def batch(probabilistic):
 
 @pytest.fixture(scope="module")
 def on_one_device(probabilistic, batch):
-    return gradients(probabilistic.sim, batch, devices=1)
+    return gradients(probabilistic.sim, batch)
 
 
-@pytest.mark.parametrize(("devices", "accumulation"), [(4, 1), (2, 2)])
-def test_loss_and_gradients_do_not_depend_on_the_layout(probabilistic, batch, on_one_device, devices, accumulation):
-    loss, gradient = gradients(probabilistic.sim, batch, devices, accumulation)
+def test_loss_and_gradients_do_not_depend_on_the_layout(probabilistic, batch, on_one_device):
+    sim = probabilistic.sim.with_limits(member_chunk=1, frame_chunk=3, remat="blocks")
+    loss, gradient = gradients(sim, batch, (2, 2), accumulation=2, fsdp=True)
     assert relative_error(loss, on_one_device[0]) < 1e-4
     for name, expected in on_one_device[1].items():
         assert relative_error(gradient[name], expected) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("walrus", {"width": 16, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8}),
+        ("poseidon", {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2}),
+    ],
+)
+def test_nor_do_they_with_jitter_and_drop_path(family, settings):
+    data = [Trajectory(seeded("flow", 6, 16, 16, 1), names=["u"], boundaries=["periodic", "wall"])]
+    shapes = jax.eval_shape(
+        lambda key: retrofit(build(family, settings | {"drop_path": 0.5}, data, key), key=key), jax.random.key(0)
+    )
+    sim = with_arrays(shapes, {name: seeded(name, *like.shape) / 3 for name, like in named_arrays(shapes).items()})
+    batch = first_batch(sim, data, 2)
+    for actual, expected in zip(gradients(sim, batch, (2, 2), fsdp=True), gradients(sim, batch), strict=True):
+        assert relative_error(as_vector(actual), as_vector(expected)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("batch", "members", "accumulation", "shape"),
+    [(8, 4, 1, (4, 1)), (2, 4, 1, (2, 2)), (1, 2, 1, (1, 2)), (6, 4, 2, (1, 4)), (3, 1, 1, (3, 1))],
+)
+def test_the_mesh_uses_as_many_devices_as_it_can(batch, members, accumulation, shape):
+    if jax.device_count() != 4:
+        pytest.skip("written for four devices")
+    assert make_mesh(TrainConfig(batch=batch, members=members, accumulation=accumulation)).devices.shape == shape
 
 
 def test_dropout_is_on_in_training_only_and_differs_between_members(probabilistic, batch):
@@ -61,16 +92,14 @@ def test_dropout_is_on_in_training_only_and_differs_between_members(probabilisti
 
 
 def test_mixed_precision_gradients_are_close_on_a_mesh(probabilistic, batch, on_one_device):
-    loss, gradient = gradients(probabilistic.sim.with_precision("mixed"), batch, make_mesh(TrainConfig(batch=8)).size)
+    loss, gradient = gradients(probabilistic.sim.with_precision("mixed"), batch, (4, 1))
     assert relative_error(loss, on_one_device[0]) < 1e-2
     assert relative_error(as_vector(gradient), as_vector(on_one_device[1])) < 5e-2
 
 
-def lowered_step(sim, batch):
-    config = TrainConfig(batch=8, accumulation=2)
-    trainer = Trainer(sim, LOSS, config, make_mesh(config))
-    state = jax.eval_shape(trainer.initial_state, sim)
-    return trainer, trainer.compiled_step.trace(state, trainer.frozen, trainer.key, batch)
+def traced_step(sim, batch):
+    config = TrainConfig(batch=8, members=4, accumulation=4)
+    return Trainer(sim, LOSS, config, make_mesh(config)).trace(batch)
 
 
 def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, batch, monkeypatch):
@@ -79,7 +108,7 @@ def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, batch, monkeypatch):
     if jax.default_backend() == "cpu":
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    _, traced = lowered_step(probabilistic.sim.with_precision("mixed"), batch)
+    traced = traced_step(probabilistic.sim.with_precision("mixed"), batch)
     assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -91,7 +120,7 @@ def test_the_program_does_not_grow_with_depth(probabilistic, batch):
             lambda: retrofit(Lola(config, probabilistic.sim.binding, nnx.Rngs(0)), key=jax.random.key(0))
         )
         sim = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
-        return lowered_step(sim, batch)[1].lower().as_text().count("stablehlo.")
+        return traced_step(sim, batch).lower().as_text().count("stablehlo.")
 
     assert size(12) == pytest.approx(size(6), rel=0.02)
 
@@ -166,3 +195,13 @@ def test_mixed_precision_is_chosen_only_where_it_keeps_the_loss():
     # Targets that the model all but hits, so that rounding is most of its error.
     batch.fields[:, 2:] = sim.predict(batch, None, None, False).forecast[0] + 1e-5
     assert choose_precision(sim, loss, [batch]) == "float32"
+
+
+def test_a_dry_run_counts_every_turn_of_a_loop_and_sees_what_sharding_saves():
+    looped = jax.make_jaxpr(lambda x: jax.lax.scan(lambda x, _: (x @ x, None), x, length=5))(jnp.ones((8, 8)))
+    assert count_flops(looped.jaxpr) == 5 * 2 * 8**3
+    sim = retrofit(Extrapolator(), key=jax.random.key(0))
+    whole, sharded = (estimate(sim, random_walks(), {"batch": 8, "fsdp": fsdp}) for fsdp in (False, True))
+    assert whole.state_bytes > 3 * whole.given_bytes
+    assert sharded.state_bytes < 1.1 * whole.state_bytes / jax.device_count()
+    assert whole.flops == sharded.flops > 0

@@ -58,7 +58,8 @@ def test_an_interrupted_run_resumes_to_the_same_bits(sim, tmp_path, monkeypatch)
     assert metrics == read_metrics(tmp_path / "whole")
     assert [line["step"] for line in metrics] == list(range(1, 13))
     assert [line["step"] for line in metrics if "validation_loss" in line] == [6, 12]
-    assert sorted(path.name for path in (tmp_path / "broken/checkpoints").iterdir()) == ["12", "8"]
+    best = min((6, 12), key=lambda step: metrics[step - 1]["validation_loss"])
+    assert {int(path.name) for path in (tmp_path / "broken/checkpoints").iterdir()} == {8, 12, best}
     np.testing.assert_array_equal(as_vector(run("broken")), as_vector(whole))
     np.testing.assert_array_equal(as_vector(load(tmp_path / "whole", like=Extrapolator(seed=5))), as_vector(whole))
 
@@ -83,7 +84,10 @@ def test_a_folder_with_something_else_is_left_alone(sim, tmp_path):
 
 
 def test_a_second_writer_is_refused(sim, tmp_path):
-    with RunFolder(tmp_path, jaxretro.TrainConfig(), sim, random_walks()), pytest.raises(InputError, match="process"):
+    with (
+        RunFolder(tmp_path, jaxretro.TrainConfig(), sim, sim, random_walks()),
+        pytest.raises(InputError, match="process"),
+    ):
         train(sim, random_walks(), CONFIG, out=tmp_path)
 
 

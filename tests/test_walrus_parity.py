@@ -18,9 +18,10 @@ from jaxretro.converters import convert
 from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.data.batches import Windows
+from jaxretro.training.mesh import make_mesh
 from jaxretro.training.objectives import score
 from jaxretro.training.optimizer import groups_for_data
-from jaxretro.training.step import Trainer, make_mesh
+from jaxretro.training.step import Trainer
 
 TOLERANCE = 1e-4
 VARIANTS = json.loads(gzip.decompress((DATA / "walrus/variants.json.gz").read_bytes()))

@@ -135,7 +135,7 @@ def test_missing_statistics_are_computed(name):
 def test_statistics_do_not_depend_on_how_much_is_read_at_once(monkeypatch):
     data = open_well(WELL / "viscoelastic_instability", "train")
     whole = compute_statistics(data)
-    monkeypatch.setattr("jaxretro.data.statistics._READ_VALUES", 3 * 8 * 4 * 8)
+    monkeypatch.setattr("jaxretro.data.spans._READ_VALUES", 3 * 8 * 4 * 8)
     for kind, values in compute_statistics(data).items():
         assert values == pytest.approx(whole[kind], rel=1e-9, abs=1e-12)
 

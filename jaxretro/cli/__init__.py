@@ -20,5 +20,5 @@ def main() -> None:
     log.setLevel(logging.INFO)
     try:
         app(prog_name="jaxretro")
-    except (InputError, DivergenceError, OSError) as error:
-        sys.exit(f"error: {error}")
+    except (InputError, DivergenceError, OSError, MemoryError) as error:
+        sys.exit(f"error: {str(error) or type(error).__name__}")

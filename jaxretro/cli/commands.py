@@ -1,12 +1,13 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from jaxretro.errors import InputError
+from jaxretro.errors import InputError, naming_remedies
 
 app = typer.Typer(
     help="Retrofit deterministic PDE simulators into calibrated ensemble models.",
@@ -25,6 +26,25 @@ Steps = Annotated[int | None, Option(min=1, help="Frames to predict. [default: t
 Seed = Annotated[int, Option(min=0, max=10**8)]
 Precision = Annotated[Literal["float32", "highest", "mixed"] | None, Option(help="[default: the checkpoint's]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+Run = Annotated[Path | None, Option(help="The run folder. [required, but for a dry run]")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only compile a step, and report its memory and FLOPs.")]
+Distributed = Annotated[bool, Option("--distributed", help="Join the other processes of a cluster job.")]
+MemberChunk = Annotated[int | None, Option(min=1, help="Members at once on a device, to save memory.")]
+FrameChunk = Annotated[int | None, Option(min=1, help="Frames decoded at once, to save memory.")]
+
+_FORECAST_REMEDIES = "pass --member-chunk 1, --frame-chunk 1 or --precision mixed"
+
+
+def _start_training(out: Path | None, dry_run: bool, distributed: bool) -> Path | None:
+    """The folder to train in, or None for a dry run."""
+    from jaxretro.training.hosts import is_first, join_processes
+
+    if out is None and not dry_run:
+        raise InputError("name the run folder with --out")
+    join_processes(distributed)
+    if not is_first():
+        logging.getLogger("jaxretro").setLevel(logging.ERROR)
+    return None if dry_run else out
 
 
 @app.command()
@@ -63,27 +83,25 @@ def convert(
 ) -> None:
     """Convert a PyTorch checkpoint."""
     from jaxretro import checkpoint, converters
-    from jaxretro.weights import count_parameters
+    from jaxretro.weights import describe_parameters
 
     checkpoint.require_writable(out, overwrite)
     sim = converters.convert(
         source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch, lead_time=lead_time
     )
     checkpoint.save(sim, out, overwrite=overwrite)
-    counts = count_parameters(sim)
     fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
-    print(
-        f"Wrote {out}: {sim.family}{fields}. Parameters: {counts['backbone']:,} in the backbone, "
-        f"{counts['new']:,} in the noise branch, {counts['frozen']:,} frozen"
-    )
+    print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
 
 
 @app.command()
 def retrofit(
     checkpoint: Checkpoint,
     data: Data,
-    out: Annotated[Path, Option(help="The run folder.")],
     assignments: Assignments = None,
+    out: Run = None,
+    dry_run: DryRun = False,
+    distributed: Distributed = False,
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
     batch: Annotated[int | None, Option(help="Windows per step, over all devices.")] = None,
     members: Annotated[int | None, Option(help="Members per window.")] = None,
@@ -98,15 +116,17 @@ def retrofit(
 
     options = {"steps": steps, "batch": batch, "members": members, "seed": seed, "save_every": save_every}
     given = [f"{key}={value}" for key, value in options.items() if value is not None]
-    run_retrofit(checkpoint, data, out, given + (assignments or []))
-    print(f"Finished {out}")
+    estimate = run_retrofit(checkpoint, data, _start_training(out, dry_run, distributed), given + (assignments or []))
+    print(estimate or f"Finished {out}")
 
 
 @app.command()
 def train(
     config: Annotated[str, Argument(help="A YAML file, or the name of a shipped one such as adapt.")],
-    out: Annotated[Path, Option(help="The run folder.")],
     assignments: Assignments = None,
+    out: Run = None,
+    dry_run: DryRun = False,
+    distributed: Distributed = False,
 ) -> None:
     """Run any other training, from a checkpoint or from scratch.
 
@@ -114,11 +134,12 @@ def train(
     """
     from jaxretro.training.job import job_config, run_job
 
-    run_job(job_config(config, assignments or []), out)
-    print(f"Finished {out}")
+    estimate = run_job(job_config(config, assignments or []), _start_training(out, dry_run, distributed))
+    print(estimate or f"Finished {out}")
 
 
 @app.command()
+@naming_remedies(_FORECAST_REMEDIES)
 def rollout(
     checkpoint: Checkpoint,
     data: Data,
@@ -130,6 +151,8 @@ def rollout(
     members: Annotated[int | None, Option(min=1, help="[default: 16, or 1 for a deterministic model]")] = None,
     seed: Seed = 0,
     precision: Precision = None,
+    member_chunk: MemberChunk = None,
+    frame_chunk: FrameChunk = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write an ensemble forecast that xarray opens."""
@@ -144,12 +167,13 @@ def rollout(
         raise InputError(f"there is no trajectory {trajectory}: {data} has {len(dataset)}, counted from 0")
     cache_compilations()
     sim = load(checkpoint)
-    sim = sim.with_precision(precision or sim.precision)
+    sim = sim.with_precision(precision or sim.precision).with_limits(member_chunk=member_chunk, frame_chunk=frame_chunk)
     members, steps = write_forecast(sim, dataset[trajectory], out, start=start, steps=steps, members=members, seed=seed)
     print(f"Wrote {out}: {members} members, {steps} frames")
 
 
 @app.command()
+@naming_remedies(_FORECAST_REMEDIES)
 def evaluate(
     checkpoints: Annotated[list[Path], Argument(help="Checkpoints or run folders.")],
     data: Annotated[Path, Option(help="A Well dataset's folder, or one file.")],
@@ -161,6 +185,8 @@ def evaluate(
     members: Annotated[int, Option(min=2, help="The size of each ensemble.")] = 16,
     seed: Seed = 0,
     precision: Precision = None,
+    member_chunk: MemberChunk = None,
+    frame_chunk: FrameChunk = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Score models beside persistence and climatology."""
@@ -174,6 +200,7 @@ def evaluate(
         split=split,
         trajectories=trajectories,
         precision=precision,
+        limits={"member_chunk": member_chunk, "frame_chunk": frame_chunk},
         overwrite=overwrite,
         members=members,
         start=start,
@@ -182,6 +209,18 @@ def evaluate(
     )
     print_summary(evaluation)
     print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, Argument(help="A checkpoint, a run folder, a Well dataset's folder, or one file.")],
+    audit: Annotated[bool, Option(help="Read all frames for non-finite values, repeats and copies.")] = True,
+) -> None:
+    """Describe a checkpoint, or describe and audit a dataset."""
+    from jaxretro.inspection import inspect_path
+
+    for line in inspect_path(path, audit):
+        print(line, flush=True)
 
 
 @app.command()

@@ -53,8 +53,10 @@ class Windows:
         return jax.tree.unflatten(structure, batch)
 
 
-def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterDataset[Observation]:
-    """The batches of these steps, read ahead on threads. Each pass over the windows has a new order."""
+def batches(
+    windows: Windows, size: int, seed: int, steps: range, rows: slice = slice(None)
+) -> grain.IterDataset[Observation]:
+    """These `rows` of these steps' batches, read ahead on threads. Each pass over the windows has a new order."""
 
     def shuffled(group: range) -> grain.MapDataset[list[int]]:
         passes = -(-steps.stop * size // len(group))
@@ -64,7 +66,7 @@ def batches(windows: Windows, size: int, seed: int, steps: range) -> grain.IterD
         [shuffled(group) for group in windows.groups], list(map(len, windows.groups)), seed, steps.stop
     )
     options = grain.ReadOptions(num_threads=_PREFETCHED_BATCHES, prefetch_buffer_size=_PREFETCHED_BATCHES)
-    return order[steps.start : steps.stop].map(windows.stack).to_iter_dataset(options)
+    return order[steps.start : steps.stop].map(lambda indices: windows.stack(indices[rows])).to_iter_dataset(options)
 
 
 def _interleaved(groups: list[grain.MapDataset], sizes: list[int], seed: int, steps: int) -> grain.MapDataset:

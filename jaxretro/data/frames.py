@@ -1,9 +1,11 @@
 """Reading frames from Well files, no more than is asked for."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import h5py
 import numpy as np
@@ -13,6 +15,7 @@ from jaxretro.errors import InputError
 from jaxretro.trajectory import Stored
 
 _MOST_OPEN_FILES = 64
+_CACHED_VALUES = 2**18
 
 
 class Opener:
@@ -52,25 +55,46 @@ class StoredFields(Stored):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         result = np.empty(self.shape, np.float32)
-        if result.size:
-            components = (component for field in self.fields for component in np.moveaxis(self._read(field), -1, 0))
-            # One component at a time: NumPy is several times slower when its inner loop is over two or three entries.
-            for channel, component in enumerate(components):
-                result[..., channel] = component
+        frames, by_frame = (range(1), result[None]) if self.frames is None else (self.frames, result)
+        # A few frames at a time, so that they stay in the cache while they are checked and interleaved.
+        size = max(_CACHED_VALUES // math.prod(by_frame.shape[1:]), 1)
+        with self.file.path.open("rb") as file:
+            for start in range(0, len(frames), size):
+                channel, part = 0, by_frame[start : start + size]
+                for field in self.fields:
+                    values = self._read(file, field, frames[start : start + size])
+                    # As one item per point: NumPy is several times slower when its inner loop is over two or three.
+                    point = f"V{values.shape[-1] * values.itemsize}"
+                    part[..., channel : channel + values.shape[-1]].view(point)[..., 0] = values.view(point)[..., 0]
+                    channel += values.shape[-1]
         return result
 
-    def _read(self, field: Field) -> np.ndarray:
-        index: tuple[int | slice, ...] = (self.trajectory,) if field.sample_varying else ()
-        if self.frames is not None:
-            index += (slice(self.frames[0], self.frames[-1] + 1, self.frames.step),)
+    def _read(self, file: IO[bytes], field: Field, frames: range) -> np.ndarray:
+        values = np.empty((len(frames), *field.grid, len(field.channels)), np.float32)
         try:
-            values = np.asarray(self.opener.fields(self.file.path)[field.key][index], np.float32)
+            if field.offset is None:
+                values[...] = self._through_hdf5(field, frames).reshape(values.shape)
+            else:
+                self._directly(file, field, frames, values)
         except OSError as error:
             raise InputError(f"{self.file.path}: {field.name} cannot be read: {error}") from None
-        values = values.reshape(*self.shape[: -1 - len(field.grid)], *field.grid, len(field.channels))
         if not (finite := np.isfinite(values)).all():
-            first = "" if self.frames is None else f", first at frame {self.frames[np.argwhere(~finite)[0, 0]]}"
+            first = "" if self.frames is None else f", first at frame {frames[np.argwhere(~finite)[0, 0]]}"
             raise InputError(
                 f"{self.file.path}: {field.name} has non-finite values in trajectory {self.trajectory}{first}"
             )
         return values
+
+    def _through_hdf5(self, field: Field, frames: range) -> np.ndarray:
+        index: tuple[int | slice, ...] = (self.trajectory,) if field.sample_varying else ()
+        if field.time_varying:
+            index += (slice(frames[0], frames[-1] + 1, frames.step),)
+        return np.asarray(self.opener.fields(self.file.path)[field.key][index])
+
+    def _directly(self, file: Any, field: Field, frames: Sequence[int], values: np.ndarray) -> None:
+        """h5py has one lock for all threads, and The Well's fields need none of its decoding."""
+        first = self.trajectory * field.sample_varying * (self.file.frames if field.time_varying else 1)
+        for frame, target in zip(frames, values, strict=True):
+            file.seek((field.offset or 0) + (first + frame) * target.nbytes)
+            if file.readinto(target.data) != target.nbytes:
+                raise OSError("the file has become shorter since it was opened")

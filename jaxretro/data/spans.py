@@ -1,10 +1,18 @@
 """Numbering the runs of consecutive frames in some trajectories."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxretro.trajectory import Trajectory
+
+_READ_VALUES = 2**22
+
+
+def frames_per_read(trajectory: Trajectory) -> int:
+    """For a pass over all frames in bounded memory."""
+    return max(_READ_VALUES // math.prod(trajectory.shape[1:]), 1)
 
 
 class Spans:

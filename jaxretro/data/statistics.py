@@ -1,6 +1,5 @@
 """A dataset's `stats.yaml`: the scale of each field, and of its change from one frame to the next."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import yaml
 from jaxtyping import Float
 
 from jaxretro.binding import Binding, Channel
+from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well_file import Field
 from jaxretro.errors import InputError
 from jaxretro.settings import parse, read_yaml
@@ -17,7 +17,6 @@ from jaxretro.trajectory import Statistics, Trajectory
 #: Constant fields have no deltas.
 KINDS = ("mean", "std", "rms", "mean_delta", "std_delta", "rms_delta")
 FILE = "stats.yaml"
-_READ_VALUES = 2**22  # at a time
 _LEAST_SCALE = 1e-4  # The Well's
 
 
@@ -94,7 +93,7 @@ def _pieces(data: Sequence[Trajectory]) -> Iterator[tuple[str, tuple[str, ...], 
         constants=tuple(Channel(name=name) for name in constant_names or ()),
     )
     for trajectory in data:
-        size = max(_READ_VALUES // math.prod(trajectory.shape[1:]), 1)
+        size = frames_per_read(trajectory)
         if constant_names:
             yield "", constant_names, np.asarray(binding.read_constants(trajectory), np.float64)
         for start in range(0, len(trajectory), size):

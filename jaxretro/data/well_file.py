@@ -1,5 +1,6 @@
 """The layout of one Well file: what it holds and where, checked without reading a frame."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Field:
-    """A scalar, vector or tensor field. In `grid`, an axis along which it does not vary has length 1."""
+    """A scalar, vector or tensor field. In `grid`, an axis along which it does not vary has length 1.
+
+    `offset` is where its values start in the file, if they lie there as one run of float32.
+    """
 
     name: str
     order: int
@@ -27,6 +31,7 @@ class Field:
     sample_varying: bool
     time_varying: bool
     grid: tuple[int, ...]
+    offset: int | None = dataclasses.field(compare=False)
 
     @property
     def key(self) -> str:
@@ -84,7 +89,7 @@ def _scan(file: h5py.File, path: Path) -> WellFile:
         raise InputError("there must be one to three space axes, each with one list of coordinates")
     trajectories, frames = int(np.ravel(file.attrs["n_trajectories"])[0]), dimensions["time"].shape[-1]
     fields = tuple(
-        _scan_field(dataset, name, order, coordinates, trajectories, frames)
+        _scan_field(dataset, name, order, coordinates, trajectories, frames, path)
         for order in range(3)
         for name, dataset in _listed(file, f"t{order}_fields").items()
     )
@@ -125,7 +130,13 @@ def _per_trajectory(dataset: h5py.Dataset, trajectories: int, *frames: int) -> n
 
 
 def _scan_field(
-    dataset: h5py.Dataset, name: str, order: int, coordinates: dict[str, np.ndarray], trajectories: int, frames: int
+    dataset: h5py.Dataset,
+    name: str,
+    order: int,
+    coordinates: dict[str, np.ndarray],
+    trajectories: int,
+    frames: int,
+    path: Path,
 ) -> Field:
     sample_varying, time_varying = bool(dataset.attrs["sample_varying"]), bool(dataset.attrs["time_varying"])
     shape = list(dataset.shape)
@@ -139,11 +150,13 @@ def _scan_field(
     dropped = tuple(itertools.compress(grid, varying))
     # The specification, upstream's checker and its loader disagree on both counts, so every form is taken.
     components = [(axes,) * order, (axes**order,)]
+    plain = dataset.dtype == np.float32 and dataset.file.filename == str(path)
+    offset = dataset.id.get_offset() if plain and dataset.id.get_storage_size() == dataset.nbytes else None
     for space, tail in itertools.product([kept, dropped, grid], components):
         if tuple(shape) == space + tail:
             suffixes = ["".join(index) for index in itertools.product(coordinates, repeat=order)]
             channels = tuple(f"{name}_{suffix}" if suffix else name for suffix in suffixes)
-            return Field(name, order, channels, sample_varying, time_varying, grid if space == grid else kept)
+            return Field(name, order, channels, sample_varying, time_varying, grid if space == grid else kept, offset)
     raise InputError(
         f"a frame of {name} has shape {by(shape)}, which does not match the {by(grid)} grid"
         + (f" with {by(components[0])} components" if order else "")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Key
 from jaxretro.averaging import average_down
 from jaxretro.binding import Binding
 from jaxretro.data.spans import Spans
-from jaxretro.forecast import default_chunk, stream
+from jaxretro.forecast import default_chunk, spread, stream
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -25,13 +25,14 @@ class Forecaster(NamedTuple):
     chunks: Callable[[Trajectory, range, Key[Array, ""]], Iterator[Chunk]]
 
 
-def simulator(sim: Simulator, binding: Binding, members: int) -> Forecaster:
+def simulator(sim: Simulator, binding: Binding, members: int, devices: Sequence[jax.Device]) -> Forecaster:
     members = members if sim.is_probabilistic else 1
+    sim, _ = spread(sim, members, devices)  # once, and not for each trajectory
     order = np.array([sim.names.index(name) for name in binding.names])
 
     def chunks(history: Trajectory, frames: range, key: Array) -> Iterator[Chunk]:
         every, done = frames.step // sim.time_stride, 0
-        for chunk in stream(sim, history, len(frames) * every, members=members, key=key):
+        for chunk in stream(sim, history, len(frames) * every, members=members, key=key, devices=devices):
             wanted = chunk[:, (every - 1 - done) % every :: every]
             done += chunk.shape[1]
             if wanted.size:

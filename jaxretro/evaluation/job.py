@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ def run_evaluation(
     split: str | None = None,
     trajectories: int | None = None,
     precision: Precision | None = None,
+    limits: Mapping[str, int | None] | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> Evaluation:
@@ -36,7 +37,9 @@ def run_evaluation(
     if climate is None:
         log.warning("%s has no train split, so climatology draws from the frames that are scored", dataset)
     models = {name: load(path) for name, path in zip(model_names(checkpoints), checkpoints, strict=True)}
-    models = {name: sim.with_precision(precision or sim.precision) for name, sim in models.items()}
+    models = {
+        name: sim.with_precision(precision or sim.precision).with_limits(**limits or {}) for name, sim in models.items()
+    }
     cache_compilations()
     out.mkdir(parents=True, exist_ok=True)
     evaluation = evaluate(models, data[:trajectories], climate=climate, **options)

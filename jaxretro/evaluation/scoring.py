@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,7 @@ def evaluate(
     start: int | None = None,
     steps: int | None = None,
     seed: int = 0,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Evaluation:
     """Scores every model, persistence and climatology on the same frames, in physical units.
 
@@ -43,6 +45,7 @@ def evaluate(
         start: how many frames are given; by default, as few as all models can start from.
         steps: at most this many frames are scored; by default, all to the end of each trajectory.
         seed: draws the noise, afresh for each trajectory.
+        devices: those that share the work; all of this host's by default.
     """
     data, pool = list(data), list(data if climate is None else climate)
     if not data or not pool:
@@ -58,24 +61,38 @@ def evaluate(
     targets = [range(start - 1 + stride, len(trajectory), stride)[:steps] for trajectory in data]
     _check(models, binding, data, pool, start, stride)
 
-    rows = {name: forecasters.simulator(sim, binding, members) for name, sim in models.items()}
-    rows["persistence"] = forecasters.persistence(binding)
-    rows["climatology"] = forecasters.climatology(binding, pool, members)
+    # Devices share the trajectories, and where there are more devices than those, the members too.
+    devices = jax.local_devices() if devices is None else list(devices)
+    teams = [devices[first :: min(len(data), len(devices))] for first in range(min(len(data), len(devices)))]
+    references = {
+        "persistence": forecasters.persistence(binding),
+        "climatology": forecasters.climatology(binding, pool, members),
+    }
+    rows_by_team = [
+        {name: forecasters.simulator(sim, binding, members, team) for name, sim in models.items()} | references
+        for team in teams
+    ]
+    rows = rows_by_team[0]
     leads = stride * np.arange(1, max(map(len, targets)) + 1)
     scores = np.full((len(METRICS), len(rows), len(data), len(leads), len(binding.names)), np.nan, np.float32)
     pictured = np.unique(np.geomspace(1, len(targets[0]), _SNAPSHOTS).round().astype(int)) - 1
     snapshots: dict[str, dict[int, np.ndarray]] = {}
 
-    with progress_bar() as progress:
-        for index in progress.track(range(len(data)), description="evaluating"):
-            trajectory, frames, key = data[index], targets[index], jax.random.fold_in(jax.random.key(seed), index)
-            for row, (name, forecaster) in enumerate(rows.items()):
-                chunks = forecaster.chunks(trajectory[:start], frames, key)
-                for part, chunk, truth in _with_truth(chunks, trajectory, frames, binding):
-                    scores[:, row, index, part.start : part.stop] = _score(chunk, truth)
-                    for step in (step for step in pictured if step in part and index == 0 and name in models):
-                        for label, frame in _views(name, chunk[:, step - part.start], truth[step - part.start]).items():
-                            snapshots.setdefault(label, {})[int(leads[step])] = np.array(frame)
+    def score_trajectory(index: int) -> None:
+        trajectory, frames, key = data[index], targets[index], jax.random.fold_in(jax.random.key(seed), index)
+        for row, (name, forecaster) in enumerate(rows_by_team[index % len(teams)].items()):
+            chunks = forecaster.chunks(trajectory[:start], frames, key)
+            for part, chunk, truth in _with_truth(chunks, trajectory, frames, binding):
+                scores[:, row, index, part.start : part.stop] = _score(chunk, truth)
+                for step in (step for step in pictured if step in part and index == 0 and name in models):
+                    for label, frame in _views(name, chunk[:, step - part.start], truth[step - part.start]).items():
+                        snapshots.setdefault(label, {})[int(leads[step])] = np.array(frame)
+
+    with progress_bar() as progress, ThreadPoolExecutor(len(teams)) as threads:
+        for first in progress.track(range(0, len(data), len(teams)), description="evaluating"):
+            indices = range(first, len(data))[: len(teams)]
+            # A single team stays in this thread, which holds the caller's JAX settings.
+            list((threads.map if len(teams) > 1 else map)(score_trajectory, indices))  # type: ignore[operator]
 
     dataset = xr.Dataset(
         {

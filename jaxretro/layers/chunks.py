@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
+from jaxretro.layers.limits import LIMITS
 from jaxretro.layers.precision import on_cpu
 
 # Grid points per chunk. A GPU needs many to be busy; a CPU is faster while activations are small.
@@ -14,12 +15,11 @@ _CPU_POINTS = 2**16
 _GPU_POINTS = 2**21
 
 
-def map_frames(
-    function: Callable[..., Array], frames: Shaped[Array, "frame ..."], *others: Shaped[Array, "frame ..."]
-) -> Shaped[Array, "frame ..."]:
-    """`function(frames, *others)` for a network that treats each frame on its own."""
-    points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames, *others)))
-    return map_chunks(function, frames, *others, most=(_CPU_POINTS if on_cpu() else _GPU_POINTS) // points)
+def map_frames(function: Callable[..., Array], frames: Shaped[Array, "frame ..."]) -> Shaped[Array, "frame ..."]:
+    """`function(frames)` for a network that treats each frame on its own."""
+    points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames)))
+    most = LIMITS.get().frame_chunk or (_CPU_POINTS if on_cpu() else _GPU_POINTS) // points
+    return map_chunks(function, frames, most=most)
 
 
 def map_chunks(

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, PyTree
 
+from jaxretro.layers.limits import LIMITS
 from jaxretro.layers.linear import PRODUCT
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -18,8 +19,9 @@ def stack(build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Mo
 
 
 def rematerialised(block: Callable[..., Array], in_scan: bool = False) -> Callable[..., Array]:
-    """The backward pass keeps only the results of products, and redoes the cheap float32 steps between them."""
-    return jax.checkpoint(block, prevent_cse=not in_scan, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
+    """By default the backward pass keeps the results of products, and redoes the cheap float32 steps between them."""
+    kept = [PRODUCT] if LIMITS.get().remat == "products" else []
+    return jax.checkpoint(block, prevent_cse=not in_scan, policy=jax.checkpoint_policies.save_only_these_names(*kept))
 
 
 def scan_blocks(apply: Callable[[Array, Any], Array], x: Array, per_block: PyTree) -> Array:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxretro.layers.limits import Remat
 from jaxretro.layers.precision import Precision
 from jaxretro.settings import Seed, parse, settings
 
@@ -25,6 +26,11 @@ class TrainConfig:
     seed: Seed = 0
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
     precision: Precision | Literal["auto"] = "auto"
+
+    fsdp: bool = False
+    remat: Remat = "products"
+    member_chunk: PositiveInt | None = None
+    frame_chunk: PositiveInt | None = None
 
     backbone_rate: NonNegativeFloat = 1e-4
     noise_rate: NonNegativeFloat = 3e-4

@@ -17,6 +17,7 @@ from jaxretro.noise import NoiseConfig, retrofit
 from jaxretro.settings import override, parse, read_yaml, settings, shipped, shipped_names
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
+from jaxretro.training.estimate import Estimate, estimate
 from jaxretro.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def job_config(source: str, assignments: Sequence[str]) -> JobConfig:
     return parse(JobConfig, values, source)
 
 
-def run_job(config: JobConfig, out: Path) -> Simulator:
+def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
     data = open_well(config.data, "train")
     if config.checkpoint is None:
         sim = build(str(config.family), config.model, data, jax.random.key(config.seed))
@@ -68,8 +69,10 @@ def run_job(config: JobConfig, out: Path) -> Simulator:
     return train_on(sim, config.data, data, config, out)
 
 
-def train_on(sim: Simulator, dataset: Path, data: WellDataset, config: ModelConfig, out: Path) -> Simulator:
-    """`data` is the train split of `dataset`, whose valid split, if any, gives the validation loss."""
+def train_on(
+    sim: Simulator, dataset: Path, data: WellDataset, config: ModelConfig, out: Path | None
+) -> Estimate | None:
+    """`data` is the train split of `dataset`, whose valid split gives the validation loss. No `out` means a dry run."""
     validation = open_well(dataset, "valid") if "valid" in find_splits(dataset) else None
     if sim.noise_config is None and config.noise is not None:
         sim = retrofit(sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks)
@@ -77,4 +80,7 @@ def train_on(sim: Simulator, dataset: Path, data: WellDataset, config: ModelConf
         raise InputError("the checkpoint has a noise branch already, so the noise settings cannot change")
     elif sim.is_probabilistic:
         log.info("The checkpoint has a noise branch already; training it further")
-    return train(sim, data, config, validation=validation, out=out)
+    if out is None:
+        return estimate(sim, data, config)
+    train(sim, data, config, validation=validation, out=out)
+    return None

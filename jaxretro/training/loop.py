@@ -2,40 +2,43 @@
 
 import dataclasses
 import logging
-import math
 import os
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxretro.compilation import cache_compilations
-from jaxretro.data.batches import Windows, batches
-from jaxretro.errors import DivergenceError, InputError
+from jaxretro.data.batches import batches
+from jaxretro.errors import InputError, naming_remedies
 from jaxretro.layers.precision import Precision, on_cpu
 from jaxretro.progress import progress_bar
-from jaxretro.simulator import Observation, Simulator
+from jaxretro.simulator import Simulator
 from jaxretro.training.auto_precision import choose_precision
-from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig, as_config
-from jaxretro.training.objectives import WindowLoss
-from jaxretro.training.optimizer import groups_for_data
-from jaxretro.training.run_folder import RunFolder
-from jaxretro.training.step import Metrics, Trainer, TrainState, make_mesh
+from jaxretro.training.config import TrainConfig
+from jaxretro.training.hosts import decided_by_first
+from jaxretro.training.ledger import Ledger
+from jaxretro.training.mesh import SAMPLES, describe_mesh, to_host
+from jaxretro.training.optimizer import named_moments
+from jaxretro.training.plan import Plan, make_plan
+from jaxretro.training.run_folder import RunFolder, Snapshot
+from jaxretro.training.signals import StopRequest, exit_as_for
+from jaxretro.training.step import Trainer, TrainState
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, require_plain, with_arrays
+from jaxretro.weights import with_arrays
 
 log = logging.getLogger(__name__)
 
 # Metrics are read this many steps late, so the device always has work queued.
 _STEPS_IN_FLIGHT = 2
-_MOST_SKIPPED_IN_A_ROW = 20
 _PRECISION_PROBES = 4
-_ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
+_REMEDIES = (
+    "raise accumulation, or set remat=blocks, member_chunk=1, frame_chunk=1, precision=mixed or, on several devices, "
+    "fsdp=true; --dry-run shows what each saves"
+)
 
 
 def train(
@@ -54,144 +57,92 @@ def train(
         config: a `TrainConfig`, or a mapping of its settings.
         validation: trajectories on which to report the loss.
         out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
+            With one, SIGTERM and Ctrl-C save before they exit.
     """
-    config = _resolve(as_config(config), sim)
-    require_plain(sim)
-    data = list(data)
-    if not data:
-        raise InputError("there are no trajectories to train on")
-    given, sim = sim, sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
-    windows = Windows(sim, data)
-    held_out = None if validation is None else Windows(sim, validation)
-    if held_out is not None:
-        for _ in _validation_batches(held_out, config):
-            pass  # a bad frame is found now, and not after hundreds of steps
+    plan = make_plan(sim, data, config, validation)
     cache_compilations()
-    with nullcontext() if out is None else RunFolder(Path(out), config, given, sim, data) as folder:
-        return _train(sim, groups_for_data(given, sim, windows.trajectories[0]), config, windows, held_out, folder)
+    context = nullcontext() if out is None else RunFolder(Path(out), plan.config, sim, plan.sim, data)
+    with context as folder, naming_remedies(_REMEDIES):
+        # From the host, so that the result is tied to no mesh.
+        return jax.device_put(_train(plan, folder))
 
 
-def _train(
-    sim: Simulator,
-    groups: Mapping[str, Group],
-    config: TrainConfig,
-    windows: Windows,
-    held_out: Windows | None,
-    folder: RunFolder | None,
-) -> Simulator:
-    loss = WindowLoss(str(config.objective), config.members or 1)
-    done = folder.step if folder else 0
+def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
+    config, done = plan.config, folder.step if folder else 0
     if folder and done:
         sim = folder.load_latest()
         log.info("%s has done %d of %d steps", folder.path, done, config.steps)
-        if done == config.steps:
-            return sim
     else:
-        sim = sim.with_precision(_precision(sim, loss, windows, config))
-    trainer = Trainer(sim, loss, config, make_mesh(config), groups)
-    state = trainer.initial_state(sim)
-    if folder:
-        folder.begin(sim)
-        state = folder.restore_optimizer(trainer, state) if done else state
+        sim = plan.sim.with_precision(_precision(plan))
+    earlier = folder.begin(sim) if folder else []
+    if done == config.steps:
+        return sim
+    trainer = plan.trainer(sim)
+    moments = folder.read_moments(named_moments(trainer.state_shapes.optimizer)) if folder and done else None
+    state = trainer.initial_state(sim, done, moments)
+    del moments
     log.info(
-        "Training on %s in %s: %d windows, batch %d x %d members, on %d of %d devices",
-        *(loss.objective, sim.precision, len(windows), config.batch, loss.members),
-        *(trainer.mesh.size, jax.local_device_count()),
+        "Training on %s in %s: %d windows, batch %d x %d members, on %s",
+        *(config.objective, sim.precision, len(plan.windows), config.batch, config.members),
+        describe_mesh(plan.mesh, config.fsdp),
     )
-    state = _run(trainer, state, range(done, config.steps), windows, held_out, folder)
-    # Through the host, so that the result is tied to no mesh.
-    return with_arrays(sim, {name: jnp.asarray(np.asarray(array)) for name, array in state.parameters.items()})
+    state = _run(plan, trainer, state, Ledger(config, folder, earlier), range(done + 1, config.steps + 1))
+    return with_arrays(sim, jax.tree.map(to_host, state.parameters))
 
 
-def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
-    members = config.members or (DEFAULT_MEMBERS if sim.is_probabilistic else 1)
-    objective = config.objective or ("crps" if sim.is_probabilistic else sim.deterministic_objective)
-    if members > 1 and not sim.is_probabilistic:
-        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
-    if members == 1 and sim.is_probabilistic and objective == "crps":
-        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
-    return dataclasses.replace(config, members=members, objective=objective)  # type: ignore[arg-type]
-
-
-def _precision(sim: Simulator, loss: WindowLoss, windows: Windows, config: TrainConfig) -> Precision:
+def _precision(plan: Plan) -> Precision:
+    config = plan.config
     if config.precision != "auto":
         return config.precision
     if on_cpu():
-        return sim.precision
-    share = config.batch // config.accumulation // make_mesh(config).size
-    probes = batches(windows, share, config.seed, range(_PRECISION_PROBES))
-    return choose_precision(sim, dataclasses.replace(loss, training=False), probes)
+        return plan.sim.precision
+
+    def mixed_will_do() -> int:
+        # One device's share of the work, so that it fits there.
+        share = config.batch // config.accumulation // plan.mesh.shape[SAMPLES]
+        probes = batches(plan.windows, share, config.seed, range(_PRECISION_PROBES))
+        return (
+            choose_precision(plan.limited(plan.sim), dataclasses.replace(plan.loss, training=False), probes) == "mixed"
+        )
+
+    return "mixed" if decided_by_first(mixed_will_do) else "float32"
 
 
-def _run(
-    trainer: Trainer,
-    state: TrainState,
-    steps: range,
-    windows: Windows,
-    held_out: Windows | None,
-    folder: RunFolder | None,
-) -> TrainState:
-    config = trainer.config
-    pending: deque[tuple[int, Metrics, dict[str, float]]] = deque()
-    skipped = 0
-
-    def record(leaving: int) -> None:
-        nonlocal skipped
-        while len(pending) > leaving:
-            line = _line(*pending.popleft())
-            if folder:
-                folder.log(line)
-            skipped = _count_skipped(line, skipped, config)
-            progress.update(bar, advance=1, description=f"loss {line['loss']:<9.4g}")
-
-    def save() -> None:
-        record(leaving=0)
-        if folder and int(state.step) > folder.step:
-            folder.save(trainer, state)
-
-    with progress_bar() as progress:
-        bar = progress.add_task("compiling", total=config.steps, completed=steps.start)
+def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps: range) -> TrainState:
+    config = plan.config
+    with StopRequest(listen=ledger.folder is not None) as stop, progress_bar() as progress:
+        bar = progress.add_task("compiling", total=config.steps, completed=steps.start - 1)
         try:
-            for step, batch in enumerate(batches(windows, config.batch, config.seed, steps), steps.start + 1):
+            for step, batch in zip(steps, plan.batches(range(steps.start - 1, config.steps)), strict=True):
                 state, metrics = trainer.step(state, batch)
-                extra: dict[str, float] = {}
-                pending.append((step, metrics, extra))
-                if held_out is not None and (step == config.steps or step % config.validate_every == 0):
-                    extra["validation_loss"] = _validate(trainer, state, held_out)
-                    log.info("Step %d: validation loss %.5g", step, extra["validation_loss"])
-                record(leaving=_STEPS_IN_FLIGHT)
-                if folder and step % config.save_every == 0:
-                    save()
+                due = plan.held_out is not None and (step == config.steps or step % config.validate_every == 0)
+                validation_loss = _validate(plan, trainer, state, step) if due else None
+                best = ledger.add(step, metrics, validation_loss, trainer.largest(stop.signal))
+                if (best or step % config.save_every == 0) and step < config.steps:
+                    ledger.propose(lambda state=state: _snapshot(trainer, state))  # type: ignore[misc]
+                ledger.settle(leaving=_STEPS_IN_FLIGHT)
+                progress.update(bar, completed=ledger.step, description=f"loss {ledger.loss:<9.4g}")
+                if ledger.signal:
+                    break
         except InputError:  # a frame that cannot be read must not cost the steps before it
-            save()
+            if jax.process_count() == 1:
+                ledger.close(lambda: _snapshot(trainer, state))
             raise
-        save()
+        ledger.close(lambda: _snapshot(trainer, state))
+    if ledger.signal and ledger.step < config.steps:
+        log.info("Stopped and saved at step %d; the same command resumes", ledger.step)
+        exit_as_for(ledger.signal)
     return state
 
 
-def _line(step: int, metrics: Metrics, extra: dict[str, float]) -> dict[str, float]:
-    return {"step": step, **{name: float(value) for name, value in metrics._asdict().items()}, **extra}
+def _snapshot(trainer: Trainer, state: TrainState) -> Snapshot:
+    weights, moments = jax.tree.map(to_host, (trainer.frozen | state.parameters, named_moments(state.optimizer)))
+    return Snapshot(int(state.step), with_arrays(trainer.skeleton, weights), moments)
 
 
-def _count_skipped(line: dict[str, float], skipped: int, config: TrainConfig) -> int:
-    if math.isfinite(line["grad_norm"]):
-        return 0
-    log.warning("Step %d has a non-finite gradient and was skipped", line["step"])
-    if skipped + 1 >= min(_MOST_SKIPPED_IN_A_ROW, config.steps):
-        raise DivergenceError(
-            f"training stopped at step {line['step']} after {skipped + 1} non-finite gradients in a row; "
-            "lower the rates, set precision=float32, or check the data"
-        )
-    return skipped + 1
-
-
-def _validate(trainer: Trainer, state: TrainState, windows: Windows) -> float:
+def _validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> float:
     """The loss without dropout, on the same windows and draws every time."""
-    loss = dataclasses.replace(trainer.loss, training=False)  # type: ignore[type-var]
-    chosen = enumerate(_validation_batches(windows, trainer.config))
-    return float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in chosen]))
-
-
-def _validation_batches(windows: Windows, config: TrainConfig) -> Iterable[Observation]:
-    count = min(config.validation_batches, -(-len(windows) // config.batch))
-    return batches(windows, config.batch, config.seed, range(count))
+    loss, chosen = dataclasses.replace(plan.loss, training=False), enumerate(plan.validation_batches())
+    mean = float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in chosen]))
+    log.info("Step %d: validation loss %.5g", step, mean)
+    return mean

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key
 
+from jaxretro.members import MEMBERS, join_chunks, map_members, member_shards
 from jaxretro.scores.crps import fair_crps
 from jaxretro.simulator import Observation, Prediction, Simulator
 
@@ -55,5 +56,12 @@ class WindowLoss:
 
     def __call__(self, sim: Simulator, batch: Observation, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
         noise_keys, other_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
-        noise = jax.vmap(lambda key: sim.draw_noise(key, self.members))(noise_keys)
-        return score(self.objective, sim.predict(batch, noise, other_keys, self.training))
+
+        def predict(members: int, _: None) -> Prediction:
+            noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
+            return sim.predict(batch, noise, other_keys, self.training)
+
+        chunks = map_members(predict, self.members // member_shards(), None, sim.limits)
+        forecast = join_chunks(chunks.forecast)
+        forecast = jax.lax.all_gather(forecast, MEMBERS, tiled=True) if member_shards() > 1 else forecast
+        return score(self.objective, Prediction(forecast, *(shared[0] for shared in chunks[1:])))

@@ -12,6 +12,7 @@ from jaxretro.errors import InputError
 from jaxretro.noise import NoiseConfig, default_blocks
 from jaxretro.settings import override, parse, shipped, unparse
 from jaxretro.simulator import Simulator
+from jaxretro.training.estimate import Estimate
 from jaxretro.training.job import ModelConfig, train_on
 
 
@@ -30,7 +31,7 @@ def retrofit_config(sim: Simulator, dataset_name: str, assignments: Sequence[str
     return parse(ModelConfig, values, "settings")
 
 
-def run_retrofit(checkpoint: Path, dataset: Path, out: Path, assignments: Sequence[str]) -> Simulator:
+def run_retrofit(checkpoint: Path, dataset: Path, out: Path | None, assignments: Sequence[str]) -> Estimate | None:
     data, sim = open_well(dataset, "train"), load(checkpoint)
     sim.binding.require_adapted(data[0])
     config = retrofit_config(sim, data.name, assignments)

@@ -1,16 +1,17 @@
 """A run folder: its settings, a line of metrics for each step, and checkpoints to resume from."""
 
+import itertools
 import json
 import math
+import os
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import filelock
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxretro import checkpoint
@@ -19,78 +20,125 @@ from jaxretro.files import PARTIAL_PREFIX, require_free, staged
 from jaxretro.settings import read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
-from jaxretro.training.optimizer import named_moments, with_moments
-from jaxretro.training.step import Trainer, TrainState
+from jaxretro.training.hosts import decided_by_first, is_first
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import named_arrays, parameter_groups
+from jaxretro.weights import Arrays, named_arrays, parameter_groups
 
+Line = dict[str, Any]
+
+METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
 # These change no result, so a run may resume with other values. Checksums stand in for the two paths.
-_FREE_SETTINGS = {"accumulation", "keep", "save_every", "validate_every", "validation_batches", "checkpoint", "data"}
+_FREE_SETTINGS = {"accumulation", "fsdp", "remat", "member_chunk", "frame_chunk", "checkpoint", "data"}
+_FREE_SETTINGS |= {"keep", "save_every", "validate_every", "validation_batches"}
+
+
+class Snapshot(NamedTuple):
+    """A step's state on the host, which training can go on without."""
+
+    step: int
+    sim: Simulator
+    moments: Arrays
 
 
 class RunFolder:
-    """A context in which this process alone works on the folder. It refuses one that holds anything but this run."""
+    """A context in which this run alone works on the folder. It refuses one that holds anything but this run.
+
+    Of several processes all read, and the first writes.
+    """
 
     def __init__(
         self, path: Path, config: TrainConfig, given: Simulator, adapted: Simulator, data: Sequence[Trajectory]
     ) -> None:
         self.path, self.config, self.start = path, config, adapted
-        self.record = unparse(config) | {
-            "start_checksum": _checksum_weights(given),
-            "data_checksum": _checksum_data(data),
-        }
+        checksums = {"start_checksum": _checksum_weights(given), "data_checksum": _checksum_data(data)}
+        self.record = unparse(config) | checksums
+        #: Of the latest checkpoint, which may still be being written.
         self.step = 0
         self._lock = filelock.FileLock(path / _LOCK, blocking=False)
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def __enter__(self) -> Self:
-        used = self.path.is_file() or any(entry.name != _LOCK for entry in self.path.glob("*"))
-        if used and "start_checksum" not in self._stored_record():
+        self.step = decided_by_first(self._claim)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._writer.shutdown()
+        finally:
+            self._lock.release()
+
+    @property
+    def latest(self) -> Path:
+        return self.path / checkpoint.CHECKPOINTS / str(self.step)
+
+    def begin(self, sim: Simulator) -> list[Line]:
+        """Records the settings, drops what was written after the latest checkpoint, and gives the lines up to it."""
+        if is_first():
+            for partial in [*self.path.glob(f"{PARTIAL_PREFIX}*"), *self.latest.parent.glob(f"{PARTIAL_PREFIX}*")]:
+                shutil.rmtree(partial)
+            write_yaml(self.path / "config.yaml", self.record | {"chosen_precision": sim.precision})
+            with (self.path / METRICS).open("a+b") as file:
+                file.seek(0)
+                file.truncate(sum(len(file.readline()) for _ in range(self.step)))
+            self._prune()
+        return read_metrics(self.path, self.step)
+
+    def log(self, line: Mapping[str, float]) -> None:
+        if self._writing and self._writing.done():
+            self.wait()  # a save that failed ends the run now, and not at the next one
+        if is_first():
+            finite = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN
+            with (self.path / METRICS).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite) + "\n")
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Returns at once, and writes in the background."""
+        self.wait()
+        self.step = snapshot.step
+        if is_first():
+            self._writing = self._writer.submit(self._write, snapshot, self.latest)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def read_moments(self, like: Arrays) -> Arrays:
+        return checkpoint.read_arrays(self.latest / "optimizer", like)
+
+    def _claim(self) -> int:
+        entries = [entry.name for entry in self.path.glob("*") if not entry.name.startswith((_LOCK, PARTIAL_PREFIX))]
+        if (self.path.is_file() or entries) and "start_checksum" not in self._stored_record():
             require_free(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except filelock.Timeout:
             raise InputError(f"another process is training in {self.path}") from None
-        self.step = max(checkpoint.saved_steps(self.path), default=0)
-        return self
+        return max(checkpoint.saved_steps(self.path), default=0)
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    def _write(self, snapshot: Snapshot, folder: Path) -> None:
+        with (self.path / METRICS).open("ab") as file:
+            os.fsync(file.fileno())  # after a power cut too, the log reaches as far as the checkpoints
+        with staged(folder) as draft:
+            checkpoint.write_simulator(snapshot.sim, draft)
+            checkpoint.write_arrays(draft / "optimizer", snapshot.moments)
+        self._prune()
 
-    @property
-    def latest(self) -> Path:
-        return self.path / checkpoint.CHECKPOINTS / str(self.step)
-
-    def begin(self, sim: Simulator) -> None:
-        """Records the settings, and drops what an interrupted run wrote after its last checkpoint."""
-        write_yaml(self.path / "config.yaml", self.record | {"chosen_precision": sim.precision})
-        with (self.path / "metrics.jsonl").open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(file.readline()) for _ in range(self.step)))
-        for partial in self.path.glob(f"{checkpoint.CHECKPOINTS}/{PARTIAL_PREFIX}*"):
-            shutil.rmtree(partial)
-
-    def log(self, line: dict[str, float]) -> None:
-        finite = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
-
-    def save(self, trainer: Trainer, state: TrainState) -> None:
-        self.step = int(state.step)
-        with staged(self.latest) as draft:
-            checkpoint.write_simulator(trainer.simulator(state), draft)
-            checkpoint.write_arrays(draft / "optimizer", named_moments(state.optimizer))
-        for step in checkpoint.saved_steps(self.path)[: -self.config.keep]:
-            shutil.rmtree(self.latest.with_name(str(step)))
-
-    def restore_optimizer(self, trainer: Trainer, state: TrainState) -> TrainState:
-        moments = checkpoint.read_arrays(self.latest / "optimizer", named_moments(state.optimizer))
-        restored = TrainState(jnp.int32(self.step), state.parameters, with_moments(state.optimizer, moments))
-        # The groups share one count, and a buffer can be donated only once.
-        restored = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.copy(leaf), restored)
-        return jax.device_put(restored, trainer.replicated)
+    def _prune(self) -> None:
+        """Keeps the last few checkpoints and the best."""
+        steps = checkpoint.saved_steps(self.path)
+        losses = {line["step"]: line.get("validation_loss") for line in read_metrics(self.path, max(steps, default=0))}
+        best = min((step for step in steps if losses.get(step) is not None), key=losses.__getitem__, default=None)  # type: ignore[arg-type]
+        if best is not None:
+            with staged(self.path / checkpoint.BEST) as draft:
+                draft.write_text(f"{checkpoint.CHECKPOINTS}/{best}\n", encoding="utf-8")
+        for step in set(steps[: -self.config.keep]) - {best}:
+            # Renamed first, so that no half-removed folder passes for a checkpoint.
+            shutil.rmtree(self.latest.with_name(str(step)).rename(self.latest.with_name(f"{PARTIAL_PREFIX}{step}")))
 
     def load_latest(self) -> Simulator:
         """The simulator to resume from, if the folder's run is the one that was asked for."""
@@ -102,7 +150,7 @@ class RunFolder:
             if key not in _FREE_SETTINGS and stored.get(key, value) != value
         ]
         if not differences:
-            sim = checkpoint.load(self.latest, like=None if self.start.family else self.start)
+            sim = checkpoint.load_on_host(self.latest, like=None if self.start.family else self.start)
             if checkpoint.describe(sim) == checkpoint.describe(self.start.with_precision(sim.precision)):
                 return sim
         reasons = "; ".join(differences or [_OTHER_START])
@@ -110,6 +158,14 @@ class RunFolder:
 
     def _stored_record(self) -> dict[str, Any]:
         return read_yaml(self.path / "config.yaml") if (self.path / "config.yaml").is_file() else {}
+
+
+def read_metrics(run: Path, steps: int) -> list[Line]:
+    """The first lines. Those past the latest checkpoint may be unfinished."""
+    if not steps:
+        return []
+    with (run / METRICS).open("rb") as file:
+        return [json.loads(line) for line in itertools.islice(file, steps)]
 
 
 def _checksum_weights(sim: Simulator) -> str:

@@ -1,7 +1,7 @@
-"""The training step: one compiled program over a mesh of devices that share the batch."""
+"""The training step: one compiled program over a mesh of devices that share the samples and the members."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -15,10 +15,9 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
-from jaxretro.training.optimizer import make_optimizer, rate_factor
+from jaxretro.training.mesh import SAMPLES, to_mesh, weight_sharding
+from jaxretro.training.optimizer import make_optimizer, rate_factor, with_moments
 from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
-
-SAMPLES = "samples"
 
 #: The loss of each sample in a batch, given one key for each.
 Loss = Callable[[Simulator, PyTree, Key[Array, " batch"]], Float[Array, " batch"]]
@@ -36,13 +35,6 @@ class Metrics(NamedTuple):
     rate_factor: Float[Array, ""]
 
 
-def make_mesh(config: TrainConfig) -> Mesh:
-    """As many of this host's devices as can share a micro-batch equally."""
-    devices, samples = jax.local_devices(), config.batch // config.accumulation
-    count = max(count for count in range(1, len(devices) + 1) if samples % count == 0)
-    return Mesh(np.array(devices[:count]), (SAMPLES,))
-
-
 class Trainer:
     """Compiles the step for one simulator. Results depend on the seed, not on the mesh or the accumulation."""
 
@@ -55,33 +47,56 @@ class Trainer:
         self.groups = {name: group for name, group in groups.items() if group != "frozen"}
         self.optimizer = make_optimizer(config, self.groups)
         self.skeleton = shapes_of(sim)
-        self.replicated = NamedSharding(mesh, P())
+        self.key = jax.random.key(config.seed)
         # Frozen weights stay out of the state, so they cost no gradient, no optimiser state and no copy per step.
-        frozen = {name: array for name, array in named_arrays(sim).items() if name not in self.groups}
-        self.frozen, self.key = jax.device_put((frozen, jax.random.key(config.seed)), self.replicated)
-        self.compiled_step = jax.jit(self._step, donate_argnums=0, out_shardings=self.replicated)
-        self._compiled_loss = jax.jit(self._mean_loss, static_argnums=0)
+        self._frozen = {name: array for name, array in named_arrays(sim).items() if name not in self.groups}
+        trained = {name: like for name, like in named_arrays(self.skeleton).items() if name in self.groups}
+        self.state_shapes = self._placed(jax.eval_shape(self._fresh_state, trained))
+        self._shardings = jax.tree.map(lambda like: like.sharding, self.state_shapes)
+        replicated = NamedSharding(mesh, P())
+        self.compiled_step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, replicated))
+        self._compiled_loss = jax.jit(self._mean_loss, static_argnums=0, out_shardings=replicated)
+        self._largest = jax.jit(jnp.max, out_shardings=replicated)
 
-    def initial_state(self, sim: Simulator) -> TrainState:
-        """A state with its own copy of the weights: steps reuse its memory, and `sim` must stay valid."""
+    @cached_property
+    def frozen(self) -> Arrays:
+        return jax.tree.map(lambda array, like: to_mesh(array, like.sharding), self._frozen, self._placed(self._frozen))
+
+    def initial_state(self, sim: Simulator, step: int = 0, moments: Arrays | None = None) -> TrainState:
+        """A state with its own memory, which steps reuse. A run that resumes gives its step and AdamW's moments."""
         arrays = named_arrays(sim)
-        parameters = jax.device_put({name: arrays[name] for name in self.groups}, self.replicated)
-
-        @partial(jax.jit, out_shardings=self.replicated)
-        def initial(parameters: Arrays) -> TrainState:
-            return TrainState(jnp.int32(0), jax.tree.map(jnp.copy, parameters), self.optimizer.init(parameters))
-
-        return initial(parameters)
-
-    def simulator(self, state: TrainState) -> Simulator:
-        return with_arrays(self.skeleton, self.frozen | state.parameters)
+        parameters = {name: to_mesh(arrays[name], self._shardings.parameters[name]) for name in self.groups}
+        if moments is None:
+            return jax.jit(self._fresh_state, out_shardings=self._shardings)(parameters)
+        optimizer = jax.tree.map(to_mesh, with_moments(self.state_shapes.optimizer, moments), self._shardings.optimizer)
+        return TrainState(to_mesh(np.int32(step), self._shardings.step), parameters, optimizer)
 
     def shard(self, batch: PyTree) -> PyTree:
-        return jax.device_put(batch, NamedSharding(self.mesh, P(SAMPLES)))
+        """`batch` holds this process's own samples."""
+
+        def place(array: np.ndarray) -> Array:
+            shape = (self.config.batch, *array.shape[1:])
+            return jax.make_array_from_process_local_data(NamedSharding(self.mesh, P(SAMPLES)), array, shape)
+
+        return jax.tree.map(place, batch)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         """One update, which consumes `state`. It returns at once; the device works on."""
         return self.compiled_step(state, self.frozen, self.key, self.shard(batch))
+
+    def trace(self, batch: PyTree) -> jax.stages.Traced:
+        """The step for the shapes of a whole batch, with no memory taken for weights."""
+        sharding = NamedSharding(self.mesh, P(SAMPLES))
+        shapes = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding), batch)
+        return self.compiled_step.trace(self.state_shapes, self._placed(self._frozen), self.key, shapes)
+
+    def largest(self, number: int) -> Array | int:
+        """Over all processes, each of which must ask. It returns at once."""
+        if jax.process_count() == 1:
+            return number
+        return self._largest(
+            to_mesh(np.full(self.mesh.size, number), NamedSharding(self.mesh, P(self.mesh.axis_names)))
+        )
 
     def mean_loss(self, loss: Loss, state: TrainState, batch: PyTree, index: int) -> Float[Array, ""]:
         """Another loss, without a gradient, with the draws of step `index`."""
@@ -97,7 +112,18 @@ class Trainer:
 
             return jax.value_and_grad(mean)(weights[0])
 
-        return self._average(measure, (parameters, frozen), key, batch)
+        loss, gradients = self._average(measure, (parameters, frozen), key, batch)
+        return loss, lax.with_sharding_constraint(gradients, self._shardings.parameters)
+
+    def _placed(self, arrays: PyTree) -> PyTree:
+        def place(like: Array) -> jax.ShapeDtypeStruct:
+            sharding = weight_sharding(like.shape, self.mesh, self.config.fsdp)
+            return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+        return jax.tree.map(place, arrays)
+
+    def _fresh_state(self, parameters: Arrays) -> TrainState:
+        return TrainState(jnp.int32(0), jax.tree.map(jnp.copy, parameters), self.optimizer.init(parameters))
 
     def _step(self, state: TrainState, frozen: Arrays, key: Array, batch: PyTree) -> tuple[TrainState, Metrics]:
         loss, gradients = self.loss_and_gradients(state.parameters, frozen, jax.random.fold_in(key, state.step), batch)
@@ -115,15 +141,21 @@ class Trainer:
         return self._average(measure, arrays, key, batch)
 
     def _average(self, measure: Callable[..., PyTree], weights: PyTree, key: Array, batch: PyTree) -> PyTree:
-        """The mean of `measure(weights, micro_batch, keys)` over the micro-batches of all devices."""
+        """The mean of `measure(weights, micro_batch, keys)` over the micro-batches of all devices.
+
+        Devices that share a sample each score all of its members. Each one's gradient then holds its own members' part
+        once for every such device, so the mean is right for those too.
+        """
         parts = self.config.accumulation
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.config.batch))
 
-        @partial(jax.shard_map, mesh=self.mesh, in_specs=(P(), P(SAMPLES)), out_specs=P(SAMPLES))
+        axes = self.mesh.axis_names
+
+        @partial(jax.shard_map, mesh=self.mesh, in_specs=(P(), P(SAMPLES)), out_specs=P(axes))
         def on_each_device(weights: PyTree, samples: PyTree) -> PyTree:
             # Gradients of replicated weights would be summed over devices in every block of every micro-batch.
             # Marked as varying they stay local, and cross the mesh once, in the mean below.
-            weights = lax.pcast(weights, SAMPLES, to="varying")
+            weights, samples = lax.pcast(weights, axes, to="varying"), lax.pcast(samples, axes[1:], to="varying")
 
             def local(samples: PyTree) -> PyTree:
                 return jax.tree.map(lambda result: result[None], measure(weights, *samples))
@@ -135,6 +167,6 @@ class Trainer:
                 return local(samples)
             zeros = jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), jax.eval_shape(local, samples))
             micro_batches = jax.tree.map(lambda array: array.reshape(parts, -1, *array.shape[1:]), samples)
-            return lax.scan(add, lax.pcast(zeros, SAMPLES, to="varying"), micro_batches)[0]
+            return lax.scan(add, lax.pcast(zeros, axes, to="varying"), micro_batches)[0]
 
         return jax.tree.map(lambda results: results.mean(axis=0), on_each_device(weights, (batch, keys)))

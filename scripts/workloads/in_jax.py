@@ -11,7 +11,8 @@ import jaxretro
 import workloads as w
 from jaxretro.converters.table import Row, from_torch, to_torch
 from jaxretro.converters.torch_file import StoredTensor
-from jaxretro.training.step import SAMPLES, Loss, Trainer
+from jaxretro.training.mesh import SAMPLES
+from jaxretro.training.step import Loss, Trainer
 from jaxretro.weights import named_arrays, with_arrays
 
 wait = jax.block_until_ready

@@ -13,7 +13,7 @@ from jaxretro.backbones.lola.autoencoder import Autoencoder
 from jaxretro.backbones.lola.config import LolaConfig
 from jaxretro.backbones.lola.label import read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
-from jaxretro.binding import Binding
+from jaxretro.binding import Binding, Channel
 from jaxretro.data.statistics import standardising_binding
 from jaxretro.errors import InputError, by
 from jaxretro.layers.chunks import map_frames
@@ -42,7 +42,8 @@ class Lola(Simulator):
 
     @classmethod
     def for_data(cls, config: LolaConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Lola":
-        binding = standardising_binding(data)
+        channels = standardising_binding(data).channels
+        binding = Binding(channels=tuple(Channel(name=each.name, mean=each.mean, std=each.std) for each in channels))
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     @property

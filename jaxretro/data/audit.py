@@ -1,0 +1,58 @@
+"""Reading all of a dataset for what would spoil training or flatter a score."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxretro.data.spans import frames_per_read
+from jaxretro.errors import InputError, listing
+from jaxretro.progress import progress_bar
+from jaxretro.trajectory import Trajectory
+
+
+def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:
+    """A line for each trajectory with non-finite values, with repeated frames, or with frames from another split."""
+    # Trajectories may share their start or come to the same rest, so only later steps that change something count.
+    owners: dict[bytes, tuple[str, str]] = {}
+    trajectories = [(split, trajectory) for split, data in splits.items() for trajectory in data]
+    with progress_bar() as progress:
+        for split, trajectory in progress.track(trajectories, description="auditing"):
+            digests, problems = _digests(trajectory)
+            yield from problems[:1]
+            pairs = [(frame, *pair) for frame in range(1, len(digests)) if all(pair := digests[frame - 1 : frame + 1])]
+            if repeats := [f"frame {frame} repeats frame {frame - 1}" for frame, old, new in pairs if old == new]:
+                yield f"{trajectory.source}: {listing(repeats, 4)}"
+            steps = [old + new for frame, old, new in pairs if old != new and (frame > 1 or len(digests) == 2)]
+            shared = Counter(owners.setdefault(step, (split, trajectory.source)) for step in steps)
+            for (other, source), count in shared.items():
+                if other != split:
+                    how = "is a copy of" if count == len(steps) else f"shares {count} steps with"
+                    yield f"{trajectory.source} ({split}) {how} {source} ({other})"
+
+
+def _digests(trajectory: Trajectory) -> tuple[list[bytes], list[str]]:
+    """Of each frame, empty where it cannot be read; and the reasons for that."""
+    digests, problems, size = [], [], frames_per_read(trajectory)
+
+    def read(part: Trajectory) -> None:
+        try:
+            digests.extend(hashlib.sha256(np.ascontiguousarray(frame).data).digest()[:12] for frame in part.fields)
+        except InputError as error:
+            problems.append(str(error))
+            if len(part) == 1:
+                digests.append(b"")
+            for frame in range(len(part) if len(part) > 1 else 0):
+                read(part[frame : frame + 1])
+
+    for start in range(0, len(trajectory), size):
+        read(trajectory[start : start + size])
+    try:
+        _ = trajectory.constant_fields
+    except InputError as error:
+        problems.append(str(error))
+    values = trajectory.scalars | trajectory.varying_scalars
+    if broken := [name for name, value in values.items() if not np.isfinite(value).all()]:
+        problems.append(f"{trajectory.source} has non-finite values of {listing(broken)}")
+    return digests, problems

@@ -1,0 +1,91 @@
+"""What becomes of each step's metrics: a line in the log, a count of skipped steps, and whether to save or stop."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+
+from jaxtyping import Array
+
+from jaxretro.errors import DivergenceError
+from jaxretro.training.config import TrainConfig
+from jaxretro.training.run_folder import Line, RunFolder, Snapshot
+from jaxretro.training.step import Metrics
+
+log = logging.getLogger(__name__)
+
+_MOST_SKIPPED_IN_A_ROW = 20
+
+
+class Ledger:
+    """Every process keeps one, and all come to the same decisions at the same steps.
+
+    Attributes:
+        step, loss: of the last step that is settled.
+        signal: the number of a signal that any process has received, or 0.
+    """
+
+    def __init__(self, config: TrainConfig, folder: RunFolder | None, earlier: list[Line]) -> None:
+        self.config, self.folder = config, folder
+        self.step, self.loss, self.signal = folder.step if folder else 0, math.nan, 0
+        self._skipped, self._skipped_in_a_row = sum(line["grad_norm"] is None for line in earlier), 0
+        losses = (line.get("validation_loss") for line in earlier)
+        self._best = min((loss for loss in losses if loss is not None), default=math.inf)
+        self._pending: deque[tuple[int, Metrics, float | None, Array | int]] = deque()
+        self._proposed: Snapshot | None = None
+
+    def add(self, step: int, metrics: Metrics, validation_loss: float | None, signal: Array | int) -> bool:
+        """Waits for nothing. Says whether the validation loss is the best so far."""
+        self._pending.append((step, metrics, validation_loss, signal))
+        self.signal = self.signal or (signal if isinstance(signal, int) else 0)
+        if validation_loss is None or not validation_loss < self._best:
+            return False
+        self._best = validation_loss
+        return True
+
+    def settle(self, leaving: int = 0) -> None:
+        """Waits for all steps but the last few."""
+        while len(self._pending) > leaving:
+            self.step, metrics, validation_loss, signal = self._pending.popleft()
+            line = {"step": self.step} | {name: float(value) for name, value in metrics._asdict().items()}
+            self.loss, self.signal, finite = line["loss"], self.signal or int(signal), math.isfinite(line["grad_norm"])
+            self._skipped, self._skipped_in_a_row = (
+                self._skipped + (not finite),
+                0 if finite else self._skipped_in_a_row + 1,
+            )
+            if self.folder:
+                extra = {"validation_loss": validation_loss, "skipped": self._skipped or None}
+                self.folder.log(line | {name: value for name, value in extra.items() if value is not None})
+                if finite and self._proposed:
+                    self.folder.save(self._proposed)
+                    self._proposed = None
+            if not finite:
+                self._report_skip()
+
+    def propose(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Saves the latest step, once a later one has shown that its weights still give a finite gradient."""
+        if self.folder:
+            self.settle()
+            self.folder.wait()  # so that the host holds one snapshot at a time
+            self._proposed = self._proposed or snapshot()
+
+    def close(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Saves the latest step now."""
+        self.settle()
+        if self.folder:
+            if self._proposed:
+                self.folder.save(self._proposed)
+                self._proposed = None
+            self.folder.wait()
+            if self.step > self.folder.step:
+                self.folder.save(snapshot())
+            self.folder.wait()
+
+    def _report_skip(self) -> None:
+        log.warning("Step %d has a non-finite gradient and was skipped (%d so far)", self.step, self._skipped)
+        if self._skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.config.steps):
+            saved = f"; the last good checkpoint is {self.folder.latest}" if self.folder and self.folder.step else ""
+            raise DivergenceError(
+                f"training stopped at step {self.step} after {self._skipped_in_a_row} non-finite gradients in a row; "
+                f"lower the rates, set precision=float32, or check the data{saved}"
+            )

@@ -1,0 +1,87 @@
+"""All that can be settled and checked before anything compiles."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxretro.data.batches import Windows, batches
+from jaxretro.errors import InputError
+from jaxretro.simulator import Observation, Simulator
+from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig, as_config
+from jaxretro.training.mesh import make_mesh, own_samples
+from jaxretro.training.objectives import WindowLoss
+from jaxretro.training.optimizer import groups_for_data
+from jaxretro.training.step import Trainer
+from jaxretro.trajectory import Trajectory
+from jaxretro.weights import Group, require_plain
+
+_ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`sim` is adapted to the data, and `config` has its members and objective filled in."""
+
+    sim: Simulator
+    config: TrainConfig
+    groups: dict[str, Group]
+    mesh: Mesh
+    windows: Windows
+    held_out: Windows | None
+
+    @property
+    def loss(self) -> WindowLoss:
+        return WindowLoss(str(self.config.objective), self.config.members or 1)
+
+    def limited(self, sim: Simulator) -> Simulator:
+        config = self.config
+        return sim.with_limits(remat=config.remat, member_chunk=config.member_chunk, frame_chunk=config.frame_chunk)
+
+    def trainer(self, sim: Simulator) -> Trainer:
+        """For our simulator in some precision, or a later state of it."""
+        return Trainer(self.limited(sim), self.loss, self.config, self.mesh, self.groups)
+
+    def batches(self, steps: range) -> Iterable[Observation]:
+        return self._own_batches(self.windows, steps)
+
+    def validation_batches(self) -> Iterable[Observation]:
+        if self.held_out is None:
+            return ()
+        count = min(self.config.validation_batches, -(-len(self.held_out) // self.config.batch))
+        return self._own_batches(self.held_out, range(count))
+
+    def _own_batches(self, windows: Windows, steps: range) -> Iterable[Observation]:
+        return batches(windows, self.config.batch, self.config.seed, steps, own_samples(self.mesh, self.config.batch))
+
+
+def make_plan(
+    sim: Simulator,
+    data: Sequence[Trajectory],
+    config: TrainConfig | Mapping[str, Any],
+    validation: Sequence[Trajectory] | None,
+) -> Plan:
+    config, data = _resolve(as_config(config), sim), list(data)
+    require_plain(sim)
+    if not data:
+        raise InputError("there are no trajectories to train on")
+    mesh = make_mesh(config)
+    adapted = sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
+    windows, held_out = Windows(adapted, data), None if validation is None else Windows(adapted, validation)
+    plan = Plan(adapted, config, groups_for_data(sim, adapted, windows.trajectories[0]), mesh, windows, held_out)
+    for _ in plan.validation_batches():
+        pass  # a bad frame is found now, and not after hundreds of steps
+    return plan
+
+
+def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
+    members = config.members or (DEFAULT_MEMBERS if sim.is_probabilistic else 1)
+    objective = config.objective or ("crps" if sim.is_probabilistic else sim.deterministic_objective)
+    if members > 1 and not sim.is_probabilistic:
+        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
+    if members == 1 and sim.is_probabilistic and objective == "crps":
+        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    return dataclasses.replace(config, members=members, objective=objective)  # type: ignore[arg-type]

@@ -1,0 +1,129 @@
+"""A run loses nothing to signals, kills, full disks or divergence."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import Extrapolator, as_vector, random_walks
+
+from jaxretro import checkpoint, load, retrofit, train
+from jaxretro.checkpoint import saved_steps
+from jaxretro.errors import DivergenceError
+from jaxretro.training.step import Trainer
+
+CONFIG = {"steps": 30, "batch": 4, "backbone_rate": 1e-2, "noise_rate": 1e-2, "save_every": 4}
+RUN = f"""
+import sys, jax, jaxretro
+from helpers import Extrapolator, random_walks
+sim = jaxretro.retrofit(Extrapolator(), key=jax.random.key(0))
+jaxretro.train(sim, random_walks(), {CONFIG} | {{"save_every": 1}}, out=sys.argv[1])
+"""
+
+
+def run(out, validation=None, **changes):
+    sim = retrofit(Extrapolator(), key=jax.random.key(0))
+    return train(sim, random_walks(), CONFIG | changes, validation=validation, out=out)
+
+
+def lines(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(out):
+    return as_vector(load(out, like=Extrapolator()))
+
+
+def before_step(monkeypatch, change):
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, state, batch: step(self, *change(int(state.step) + 1, state, batch))
+    )
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    out = tmp_path_factory.mktemp("whole")
+    run(out)
+    return out
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_saves_and_exits(whole, tmp_path, monkeypatch, number, error):
+    def signalled(step, *arguments):
+        if step == 7:
+            signal.raise_signal(number)
+        return arguments
+
+    handler = signal.getsignal(number)
+    before_step(monkeypatch, signalled)
+    with pytest.raises(error):
+        run(tmp_path)
+    assert (saved_steps(tmp_path), signal.getsignal(number)) == ([4, 7], handler)
+    np.testing.assert_array_equal(as_vector(run(tmp_path)), weights(whole))
+    assert lines(tmp_path) == lines(whole)
+
+
+def test_a_run_killed_while_it_saves_ends_with_the_same_bits(tmp_path):
+    def start(name):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "JAX_NUM_CPU_DEVICES": "1"}
+        return subprocess.Popen([sys.executable, "-c", RUN, tmp_path / name], env=environment)
+
+    assert start("whole").wait() == 0
+    for delay in np.random.default_rng(0).uniform(0, 0.1, 2):
+        process, done = start("killed"), max(saved_steps(tmp_path / "killed"), default=0)
+        while process.poll() is None and not (tmp_path / f"killed/checkpoints/{done + 2}").exists():
+            time.sleep(0.005)
+        time.sleep(delay)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert start("killed").wait() == 0
+    np.testing.assert_array_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
+    assert lines(tmp_path / "killed") == lines(tmp_path / "whole")
+    assert sorted(path.name for path in (tmp_path / "killed/checkpoints").iterdir()) == ["29", "30"]
+
+
+def test_a_full_disk_leaves_earlier_checkpoints_whole(whole, tmp_path, monkeypatch):
+    write = checkpoint.write_arrays
+
+    def until_full(folder, arrays):
+        if folder.name == "optimizer" and saved_steps(tmp_path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(folder, arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(checkpoint, "write_arrays", until_full)
+        run(tmp_path, keep=1)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
+    np.testing.assert_array_equal(as_vector(run(tmp_path)), weights(whole))
+
+
+def test_weights_that_diverge_never_replace_the_last_good_checkpoint(tmp_path, monkeypatch):
+    def ruined(step, state, batch):
+        return state, batch._replace(fields=batch.fields * np.nan) if step == 2 or step > 8 else batch
+
+    before_step(monkeypatch, ruined)
+    with pytest.raises(DivergenceError, match=r"last good checkpoint is .*4"):
+        run(tmp_path, keep=1)
+    assert saved_steps(tmp_path) == [4]
+    assert [line.get("skipped") for line in lines(tmp_path)[:10]] == [None, *[1] * 7, 2, 3]
+
+
+def test_the_best_checkpoint_is_kept_beside_the_last(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxretro.training.loop._validate", lambda *arguments: abs(arguments[-1] - 10.0))
+    run(tmp_path, random_walks(seed=1), validate_every=5, keep=1)
+    assert saved_steps(tmp_path) == [10, 30]
+    np.testing.assert_array_equal(weights(tmp_path / "best"), weights(tmp_path / "checkpoints/10"))
+
+
+def test_running_out_of_memory_names_what_would_help(tmp_path, monkeypatch):
+    before_step(monkeypatch, lambda *_: jax.numpy.zeros(2**50, np.uint8).block_until_ready())
+    with pytest.raises(MemoryError, match=r"accumulation.*remat=blocks"):
+        run(tmp_path)
