@@ -59,6 +59,10 @@ class Binding:
     def names(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self.channels)
 
+    @property
+    def takes_logarithms(self) -> bool:
+        return any(channel.transform in _LOWER_LIMITS for channel in self.channels)
+
     def matches(self, trajectory: Trajectory) -> bool:
         """Whether the trajectory has exactly our fields."""
         theirs = set(trajectory.names or ()), set(trajectory.constant_names or ())

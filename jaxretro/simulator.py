@@ -87,6 +87,10 @@ class Simulator(Precise):
         """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""
         return self
 
+    def accept(self, config: Any) -> Any:
+        """The settings that a built-in simulator goes on with when a user asks for these. It may refuse them."""
+        return config
+
     def idle(self, trajectory: Trajectory) -> tuple[str, ...]:
         """The prefixes of the weights that data like this never uses. Training leaves those alone."""
         return ()

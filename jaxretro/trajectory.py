@@ -42,6 +42,11 @@ class Origin:
     name: str
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """The names that a config may know it by."""
+        return (self.name,)
+
+    @property
     def statistics(self) -> Statistics | None:
         """Those of the train split, where it is known."""
         return None

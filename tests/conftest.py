@@ -7,7 +7,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # Swapped batch, member and time axes would otherwise broadcast without complaint.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Most of the tests' time would go into LLVM's optimiser. Commands that they start keep it.
+# Most of the tests' time would go into LLVM's optimiser.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
 # On a GPU: no TF32, whose error is above the tests' tolerances, and memory left for the commands that tests start.
 os.environ |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

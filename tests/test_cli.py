@@ -122,7 +122,6 @@ def test_two_processes_train_like_one_and_either_resumes_the_other(command, prob
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": "2",
         "JAX_PLATFORMS": "cpu",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
     two = subprocess.run(launcher, env=environment, text=True, capture_output=True, timeout=300)
     assert (two.returncode, "of 2 processes (2 over samples x 2 over members" in two.stderr) == (0, True), two.stderr

@@ -55,15 +55,16 @@ def test_devices_and_chunks_of_members_and_frames_change_nothing(probabilistic, 
     assert relative_error(spread, forecast[:, :7]) < 1e-5
 
 
-def test_each_members_first_nonfinite_step_is_reported(tmp_path, caplog):
+def test_each_members_first_nonfinite_step_is_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("jaxretro.forecast._CHUNK_FRAMES", 4)
     sim = retrofit(Extrapolator(), key=KEY)
     name = "modulation.heads.output.kernel"
-    sim, trajectory = with_arrays(sim, {name: 3000 * named_arrays(sim)[name]}), random_walks(grid=(4,))[0]
+    sim, trajectory = with_arrays(sim, {name: 1e6 * named_arrays(sim)[name]}), random_walks(grid=(4,))[0]
     trajectory.coordinates = {"x": np.arange(4)}
-    write_forecast(sim, trajectory, tmp_path / "f.nc", start=2, steps=300, members=4, seed=0)
+    write_forecast(sim, trajectory, tmp_path / "f.nc", start=2, steps=40, members=4, seed=0)
     written = xr.load_dataset(tmp_path / "f.nc")
     expected = (~np.isfinite(written["u"].values)).any(axis=2).argmax(axis=1) + 1
-    assert expected.max() > 64  # past the first chunk
+    assert expected.max() > 4  # past the first chunk
     np.testing.assert_array_equal(written["first_nonfinite_step"], expected)
     assert f"Member 3 has non-finite values, first at step {expected[3]}" in caplog.text
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import DATA, Extrapolator, relative_error, seeded
 
-from jaxretro import InputError, Trajectory, configure, evaluate, load, open_well, retrofit, rollout, save
+from jaxretro import InputError, Trajectory, configure, evaluate, load, open_well, retrofit, rollout, save, train
 from jaxretro.backbones import build
 from jaxretro.converters import convert
 from jaxretro.layers.norms import standardise
@@ -103,7 +103,8 @@ def test_only_end_layers_of_another_shape_are_new(raw, caplog):
         sim = raw.adapt([data], jax.random.key(0))
     assert ("new embedding layer, for 3" in caplog.text, "recovery" in caplog.text) == (True, False)
     assert groups_for_data(raw, sim, data) == {"network.embed.kernel": "new"}
-    assert sim.adapt([data], jax.random.key(1)) is sim
+    with pytest.raises(InputError, match="lacks the fields a"):
+        train(sim, [flow(("c", "b"))], {})
 
 
 def test_adapting_from_a_config_then_scoring_on_the_coarse_grid(raw, tmp_path):

@@ -24,7 +24,7 @@ RUN = f"""
 import sys, jax, jaxretro
 from helpers import Extrapolator, random_walks
 sim = jaxretro.retrofit(Extrapolator(), key=jax.random.key(0))
-jaxretro.train(sim, random_walks(), {CONFIG} | {{"save_every": 1}}, out=sys.argv[1])
+jaxretro.train(sim, random_walks(), {CONFIG} | {{"steps": 14, "save_every": 1}}, out=sys.argv[1])
 """
 
 
@@ -87,7 +87,7 @@ def test_a_run_killed_while_it_saves_ends_with_the_same_bits(tmp_path):
     assert start("killed").wait() == 0
     np.testing.assert_array_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
     assert lines(tmp_path / "killed") == lines(tmp_path / "whole")
-    assert sorted(path.name for path in (tmp_path / "killed/checkpoints").iterdir()) == ["29", "30"]
+    assert sorted(path.name for path in (tmp_path / "killed/checkpoints").iterdir()) == ["13", "14"]
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(whole, tmp_path, monkeypatch):
@@ -114,6 +114,16 @@ def test_weights_that_diverge_never_replace_the_last_good_checkpoint(tmp_path, m
         run(tmp_path, keep=1)
     assert saved_steps(tmp_path) == [4]
     assert [line.get("skipped") for line in lines(tmp_path)[:10]] == [None, *[1] * 7, 2, 3]
+
+
+def test_a_run_that_diverges_in_its_last_steps_does_not_pass_for_finished(tmp_path, monkeypatch):
+    before_step(
+        monkeypatch,
+        lambda step, state, batch: (state, batch._replace(fields=batch.fields * (np.nan if step > 24 else 1))),
+    )
+    with pytest.raises(DivergenceError):
+        run(tmp_path)
+    assert saved_steps(tmp_path) == [16, 20]
 
 
 def test_the_best_checkpoint_is_kept_beside_the_last(tmp_path, monkeypatch):

@@ -105,6 +105,8 @@ def test_data_that_does_not_fit_is_refused(small, history, changes, message):
 def test_settings_that_the_weights_do_not_fit_are_refused(small, walrus):
     with pytest.raises(InputError, match="do not fit another width"):
         configure(small, width=64)
+    with pytest.raises(InputError, match="normalisation cannot change"):
+        configure(small.bind(flow()), normalisation="dataset")
     with pytest.raises(InputError, match="position embedding for 16x1x16"):
         rollout(configure(walrus["mixed_3d"].sim, patch=4), walrus["mixed_3d"].history, 1)
     with pytest.raises(InputError, match="takes no noise"):
@@ -127,6 +129,7 @@ def test_field_transforms_follow_the_dataset_and_are_inverted(walrus, small, tmp
     forecast, expected = rollout(sim, stars, 3), rollout(small, flow(), 3)
     assert relative_error(forecast[..., 0], 10 ** expected[..., 0]) < 1e-4
     assert relative_error(forecast[..., 1:], expected[..., 1:]) < 1e-4
+    assert (sim.bind(stars).history_length, configure(sim, history=3).bind(stars).history_length) == (2, 3)
     assert sim.bind(flow(("density",), dataset="other")).binding.channels[0].transform == "identity"
     with pytest.raises(InputError, match="takes its log10"):
         rollout(sim, Trajectory(-logged, names=stars.names, boundaries="open", dataset="stars"), 1)

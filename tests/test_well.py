@@ -132,6 +132,13 @@ def test_missing_statistics_are_computed(name):
         assert actual[kind] == pytest.approx(expected[kind], rel=1e-4, abs=1e-6)
 
 
+def test_a_statistics_file_is_completed_field_by_field(tmp_path):
+    path = shutil.copytree(WELL / "quirks/clean", tmp_path / "data")
+    (path / "stats.yaml").write_text("mean: {pressure: 1e-1}\nrms:\n")
+    statistics, computed = read_statistics(path), compute_statistics(open_well(path, "train"))
+    assert statistics == computed | {"mean": computed["mean"] | {"pressure": 0.1}}
+
+
 def test_statistics_do_not_depend_on_how_much_is_read_at_once(monkeypatch):
     data = open_well(WELL / "viscoelastic_instability", "train")
     whole = compute_statistics(data)

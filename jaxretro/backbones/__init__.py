@@ -49,7 +49,7 @@ def configure(sim: Sim, **changes: Any) -> Sim:
     """A built-in simulator with other settings, such as Walrus's `jitter=False`, on the same weights."""
     if sim.family is None:
         raise InputError(f"{type(sim).__name__} is not built in, so it has no settings to change")
-    config = family_config(sim.family, _merged(unparse(sim.config), changes))  # type: ignore[attr-defined]
+    config = sim.accept(family_config(sim.family, _merged(unparse(sim.config), changes)))  # type: ignore[attr-defined]
     changed = blank(type(sim), config, sim.binding, sim.noise_config)
     arrays, wanted = named_arrays(sim), named_arrays(changed)
     if {name: array.shape for name, array in arrays.items()} != {name: array.shape for name, array in wanted.items()}:

@@ -1,6 +1,7 @@
 """The command line. It parses and prints; the work is done elsewhere."""
 
 import logging
+import os
 import sys
 
 from jaxretro.cli.commands import app
@@ -21,4 +22,8 @@ def main() -> None:
     try:
         app(prog_name="jaxretro")
     except (InputError, DivergenceError, OSError, MemoryError) as error:
-        sys.exit(f"error: {str(error) or type(error).__name__}")
+        message = f"error: {str(error) or type(error).__name__}"
+        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)  # a plain exit would wait for the other processes, which wait for this one
+        sys.exit(message)

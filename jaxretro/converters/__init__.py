@@ -33,7 +33,10 @@ def convert(
         patch: Walrus's patch size, for all axes or for each; by default it follows from the grid.
         lead_time: how far one application of Poseidon advances, in its own units; 0.05 by default.
     """
-    path = locate(Path(source))
+    path = Path(source)
+    path = locate(
+        walrus.followed(path) if path.parent.name == "checkpoints" and path.name in ("best", "last") else path
+    )
     family, converter = _recognise(path)
     options = {"autoencoder": autoencoder, "context": context, "jitter": jitter, "patch": patch, "lead_time": lead_time}
     given = {name: value for name, value in options.items() if value is not None}

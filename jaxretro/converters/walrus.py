@@ -55,7 +55,7 @@ def _find_weights(source: Path) -> Path:
     checkpoints = source if source.name == "checkpoints" else source / "checkpoints"
     steps = [step for step in checkpoints.glob("step_*") if step.name.removeprefix("step_").isdecimal()]
     steps.sort(key=lambda step: -int(step.name.removeprefix("step_")))
-    for folder in (source, _followed(checkpoints / "last"), *steps, _followed(checkpoints / "best")):
+    for folder in (source, followed(checkpoints / "last"), *steps, followed(checkpoints / "best")):
         for name in _WEIGHT_FILES:
             if (folder / name).is_file():
                 return folder / name
@@ -66,6 +66,6 @@ def _find_weights(source: Path) -> Path:
     raise InputError(f"{source} has no {listing(_WEIGHT_FILES)} or checkpoints folder; name the weight file itself")
 
 
-def _followed(link: Path) -> Path:
+def followed(link: Path) -> Path:
     """Upstream's links are absolute, so in a run that was moved or copied only their last part holds."""
     return link.with_name(link.readlink().name) if link.is_symlink() else link

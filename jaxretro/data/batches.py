@@ -40,7 +40,11 @@ class Windows:
         return len(self.spans)
 
     def __getitem__(self, index: int) -> Observation:
-        return self.sim.observe(self.spans[index], self.sim.window_length)
+        span = self.spans[index]
+        window = self.sim.observe(span, self.sim.window_length)
+        if self.sim.binding.takes_logarithms:
+            self.sim.binding.check_values(np.asarray(window.fields), span.source)
+        return window
 
     def stack(self, indices: Sequence[int]) -> Observation:
         """A batch. Each window is copied in as it is read, so that the next one reuses its memory."""

@@ -58,7 +58,7 @@ class StoredFields(Stored):
         frames, by_frame = (range(1), result[None]) if self.frames is None else (self.frames, result)
         # A few frames at a time, so that they stay in the cache while they are checked and interleaved.
         size = max(_CACHED_VALUES // math.prod(by_frame.shape[1:]), 1)
-        with self.file.path.open("rb") as file:
+        with self._open() as file:
             for start in range(0, len(frames), size):
                 channel, part = 0, by_frame[start : start + size]
                 for field in self.fields:
@@ -68,6 +68,12 @@ class StoredFields(Stored):
                     part[..., channel : channel + values.shape[-1]].view(point)[..., 0] = values.view(point)[..., 0]
                     channel += values.shape[-1]
         return result
+
+    def _open(self) -> IO[bytes]:
+        try:
+            return self.file.path.open("rb")
+        except OSError as error:
+            raise InputError(f"{self.file.path} cannot be opened: {error.strerror}") from None
 
     def _read(self, file: IO[bytes], field: Field, frames: range) -> np.ndarray:
         values = np.empty((len(frames), *field.grid, len(field.channels)), np.float32)

@@ -21,16 +21,16 @@ _LEAST_SCALE = 1e-4  # The Well's
 
 
 def read_statistics(path: Path, fields: Sequence[Field]) -> Statistics:
-    """The kinds that the file holds."""
+    """Those that the file holds."""
     stored = read_yaml(path)
     statistics: Statistics = {}
-    for kind in (kind for kind in KINDS if kind in stored):
+    for kind in (kind for kind in KINDS if isinstance(stored.get(kind), dict)):
         statistics[kind] = {}
         for field in (field for field in fields if field.time_varying or not kind.endswith("delta")):
             values = parse(list[float], np.ravel(stored[kind].get(field.name, [])).tolist(), f"{path}, {kind}")
-            if len(values) != len(field.channels):
+            if len(values) not in (0, len(field.channels)):
                 raise InputError(f"{path}: {kind} needs {len(field.channels)} values for {field.name}")
-            statistics[kind] |= dict(zip(field.channels, values, strict=True))
+            statistics[kind] |= dict(zip(field.channels, values, strict=False))
     return statistics
 
 
@@ -49,7 +49,16 @@ def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics
 def training_statistics(data: Sequence[Trajectory]) -> Statistics:
     """Those of the dataset that the trajectories come from. What is not known is computed from them."""
     known = (data[0].dataset.statistics or {}) if len({trajectory.dataset for trajectory in data}) == 1 else {}
-    return known if len(known) == len(KINDS) else compute_statistics(data) | known
+    return known if is_complete(known, data[0].names or (), data[0].constant_names or ()) else completed(known, data)
+
+
+def is_complete(statistics: Statistics, names: Sequence[str], constant_names: Sequence[str]) -> bool:
+    wanted = {kind: {*names, *(() if kind.endswith("delta") else constant_names)} for kind in KINDS}
+    return all(kind in statistics and wanted[kind] <= set(statistics[kind]) for kind in KINDS)
+
+
+def completed(statistics: Statistics, data: Sequence[Trajectory]) -> Statistics:
+    return {kind: values | statistics.get(kind, {}) for kind, values in compute_statistics(data).items()}
 
 
 def standardising_binding(data: Sequence[Trajectory]) -> Binding:

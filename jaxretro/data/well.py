@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from jaxretro.data.frames import Opener, StoredFields
-from jaxretro.data.statistics import FILE, KINDS, compute_statistics, read_statistics
+from jaxretro.data.statistics import FILE, completed, is_complete, read_statistics
 from jaxretro.data.well_file import Field, WellFile, scan_file
 from jaxretro.errors import InputError, by, listing
 from jaxretro.trajectory import Origin, Statistics, Trajectory
@@ -24,14 +24,19 @@ class WellOrigin(Origin):
     root: Path
     fields: tuple[Field, ...]
 
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return self.root.name, self.name
+
     @cached_property
     def statistics(self) -> Statistics | None:
         """Those in the dataset's file. What it lacks is computed from the train split, if there is one."""
         stored = read_statistics(self.root / FILE, self.fields) if (self.root / FILE).is_file() else {}
-        if len(stored) == len(KINDS) or "train" not in find_splits(self.root):
+        varying, constant = ([field for field in self.fields if field.time_varying == kind] for kind in (True, False))
+        if is_complete(stored, _channels(varying), _channels(constant)) or "train" not in find_splits(self.root):
             return stored or None
         log.info("Computing the statistics that %s lacks from the train split", self.root / FILE)
-        return compute_statistics(open_well(self.root, "train")) | stored
+        return completed(stored, open_well(self.root, "train"))
 
 
 class WellDataset(Sequence[Trajectory]):
@@ -139,7 +144,7 @@ def _data_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: file.name)
 
 
-def _channels(fields: tuple[Field, ...]) -> tuple[str, ...]:
+def _channels(fields: Sequence[Field]) -> tuple[str, ...]:
     return tuple(channel for field in fields for channel in field.channels)
 
 

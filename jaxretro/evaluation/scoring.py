@@ -52,7 +52,7 @@ def evaluate(
         raise InputError("there are no trajectories to score")
     models = {name: sim.bind(data[0]) for name, sim in models.items()}
     for sim in models.values():
-        sim.binding.locate(data[0])
+        sim.binding.require_adapted(data[0])
     binding = _shared_fields(models)
     if members < 2 or (steps is not None and steps < 1) or (start is not None and start < 1):
         raise InputError(f"members must be at least 2, and start and steps at least 1; got {members}, {start}, {steps}")

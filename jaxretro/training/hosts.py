@@ -14,6 +14,7 @@ def join_processes(distributed: bool) -> None:
     """By the cluster's own variables, or by `JAX_COORDINATOR_ADDRESS`, `JAX_NUM_PROCESSES` and `JAX_PROCESS_ID`."""
     if not distributed and "JAX_COORDINATOR_ADDRESS" not in os.environ:
         return
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which we handle
     try:
         given = {name.lower(): os.environ.get(f"JAX_{name}") for name in ("NUM_PROCESSES", "PROCESS_ID")}
         jax.distributed.initialize(**{name: int(value) for name, value in given.items() if value})  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
 from jaxtyping import Array
 
@@ -15,6 +16,7 @@ from jaxretro.training.step import Metrics
 log = logging.getLogger(__name__)
 
 _MOST_SKIPPED_IN_A_ROW = 20
+_MOST_SKIPPED_AT_THE_END = 3
 
 
 class Ledger:
@@ -70,12 +72,13 @@ class Ledger:
             self._proposed = self._proposed or snapshot()
 
     def close(self, snapshot: Callable[[], Snapshot]) -> None:
-        """Saves the latest step now."""
+        """Saves the latest step now, unless its weights look ruined."""
         self.settle()
+        if self._skipped_in_a_row >= _MOST_SKIPPED_AT_THE_END:
+            self._give_up()
         if self.folder:
-            if self._proposed:
+            if self._proposed and not self._skipped_in_a_row:
                 self.folder.save(self._proposed)
-                self._proposed = None
             self.folder.wait()
             if self.step > self.folder.step:
                 self.folder.save(snapshot())
@@ -84,8 +87,11 @@ class Ledger:
     def _report_skip(self) -> None:
         log.warning("Step %d has a non-finite gradient and was skipped (%d so far)", self.step, self._skipped)
         if self._skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.config.steps):
-            saved = f"; the last good checkpoint is {self.folder.latest}" if self.folder and self.folder.step else ""
-            raise DivergenceError(
-                f"training stopped at step {self.step} after {self._skipped_in_a_row} non-finite gradients in a row; "
-                f"lower the rates, set precision=float32, or check the data{saved}"
-            )
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        saved = f"; the last good checkpoint is {self.folder.latest}" if self.folder and self.folder.step else ""
+        raise DivergenceError(
+            f"training stopped at step {self.step} after {self._skipped_in_a_row} non-finite gradients in a row; "
+            f"lower the rates, set precision=float32, or check the data{saved}"
+        )

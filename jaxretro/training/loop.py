@@ -116,8 +116,11 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
             for step, batch in zip(steps, plan.batches(range(steps.start - 1, config.steps)), strict=True):
                 state, metrics = trainer.step(state, batch)
                 due = plan.held_out is not None and (step == config.steps or step % config.validate_every == 0)
-                validation_loss = _validate(plan, trainer, state, step) if due else None
-                best = ledger.add(step, metrics, validation_loss, trainer.largest(stop.signal))
+                validation_loss = None
+                try:
+                    validation_loss = _validate(plan, trainer, state, step) if due else None
+                finally:  # the step is done, and gets its line even if validation cannot read a frame
+                    best = ledger.add(step, metrics, validation_loss, trainer.largest(stop.signal))
                 if (best or step % config.save_every == 0) and step < config.steps:
                     ledger.propose(lambda state=state: _snapshot(trainer, state))  # type: ignore[misc]
                 ledger.settle(leaving=_STEPS_IN_FLIGHT)
@@ -129,9 +132,9 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
                 ledger.close(lambda: _snapshot(trainer, state))
             raise
         ledger.close(lambda: _snapshot(trainer, state))
-    if ledger.signal and ledger.step < config.steps:
+    if number := ledger.signal or int(trainer.largest(stop.signal)):
         log.info("Stopped and saved at step %d; the same command resumes", ledger.step)
-        exit_as_for(ledger.signal)
+        exit_as_for(number)
     return state
 
 

@@ -41,7 +41,7 @@ class Poseidon(Simulator):
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
-        if data[0].names is None or self.binding.matches(data[0]):
+        if data[0].names is None or not self.binding.by_position:
             return self
         sim, rngs = copied(self), nnx.Rngs(key)
         config, sim.binding = _fit(self.config, data, self.time_stride)

@@ -57,7 +57,8 @@ def row_names(config: WalrusConfig, channels: Sequence[Channel], trajectory: Tra
 
 def find_dataset(config: WalrusConfig, trajectory: Trajectory) -> DatasetConfig:
     """How the checkpoint's training treated this dataset. One that saw a single dataset treats all data like it."""
-    named = [dataset for dataset in config.datasets if dataset.name.lower() == trajectory.dataset.name.lower()]
+    names = [name.lower() for name in trajectory.dataset.aliases]
+    named = [dataset for name in names for dataset in config.datasets if dataset.name.lower() == name]
     only = config.datasets if len(config.datasets) == 1 else ()
     return next(itertools.chain(named, only), DatasetConfig(name=trajectory.dataset.name))
 

@@ -20,7 +20,7 @@ from jaxretro.backbones.walrus.network import Network, Tables
 from jaxretro.backbones.walrus.scales import Frames, read_scales, root_mean_square
 from jaxretro.binding import Binding
 from jaxretro.data.statistics import training_statistics
-from jaxretro.errors import listing
+from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Observation, Prediction, Simulator
 from jaxretro.trajectory import Statistics, Trajectory
 from jaxretro.weights import copied
@@ -83,6 +83,18 @@ class Walrus(Simulator):
             for ends in sim.network.ends.values():
                 ends.add_rows(len(unknown), rngs)
         return sim
+
+    def accept(self, config: WalrusConfig) -> WalrusConfig:
+        bound = ("normalisation", "transforms", "datasets") if self.binding.channels else ()
+        if changed := [key for key in bound if getattr(config, key) != getattr(self.config, key)]:
+            raise InputError(
+                f"this Walrus is tied to its data's fields and scales, so {listing(changed)} cannot change"
+            )
+        if config.history == self.config.history:
+            return config
+        return dataclasses.replace(
+            config, datasets=tuple(dataclasses.replace(each, history=None) for each in config.datasets)
+        )
 
     def idle(self, trajectory: Trajectory) -> tuple[str, ...]:
         used = read_layout(self.config, self.binding, trajectory).dimension
@@ -159,6 +171,9 @@ class Walrus(Simulator):
     def _bound(self, trajectory: Trajectory, statistics: Statistics | None) -> "Walrus":
         sim = copied(self)
         sim.binding = bind_fields(self.config, trajectory, self.time_stride, statistics)
+        for channel in sim.binding.channels + sim.binding.constants:
+            if channel.transform != "identity":
+                log.info("As in the checkpoint's training, the network sees %s(%s)", channel.transform, channel.name)
         if history := find_dataset(self.config, trajectory).history:
             sim.config = sim.network.config = dataclasses.replace(self.config, history=history)
             sim.history_length, sim.window_length = history, history + 1
