@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ CHECKPOINTS = "checkpoints"
 #: A file in a run folder, which names the checkpoint with the lowest validation loss.
 BEST = "best"
 _CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
+_INDEX_BYTES = 2**13  # per array, at most
 
 
 @settings
@@ -114,15 +116,19 @@ def write_simulator(sim: Simulator, folder: Path) -> None:
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
+    # Orbax would find this out late, and in many tracebacks.
+    size, free = sum(array.nbytes + _INDEX_BYTES for array in arrays.values()), shutil.disk_usage(folder.parent).free
+    if free < size:
+        raise OSError(
+            f"no space left on the disk for a checkpoint: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free"
+        )
     chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     try:
         with _checkpointer() as checkpointer:
             checkpointer.save(folder.absolute(), ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
-    except ValueError as error:  # how TensorStore reports the system's errors
-        reason = re.search(r"OS error \d+: (?:[A-Z]+ )?([^\]\[]+)", str(error))
-        if reason is None:
-            raise
-        raise OSError(f"a checkpoint could not be written: {reason[1].strip()}. Earlier ones are whole") from error
+    except ValueError as error:  # how TensorStore reports the system's errors, such as a quota
+        code = re.search(r"(?:os_error_code='|OS error )(\d+)", str(error))
+        raise OSError(f"a checkpoint could not be written: {os.strerror(int(code[1])) if code else error}") from error
 
 
 def read_arrays(folder: Path, like: Arrays) -> Arrays:

@@ -83,10 +83,12 @@ def stream(
             first_call = done // sim.frames_per_call
             state, frames = _continue(sim, context, state, key, noise, first_call, min(size, steps - done), mesh)
             yield frames
+            del frames
 
     return chunks()  # not a generator itself, so that bad arguments are refused at the call
 
 
+@jax.jit
 def first_nonfinite(forecast: Float[ArrayLike, "member steps ..."]) -> Int[Array, " member"]:
     """For each member, the first step with a non-finite value, counted from 1; or 0 if there is none."""
     broken = ~jnp.isfinite(jnp.asarray(forecast)).reshape(*np.shape(forecast)[:2], -1).all(axis=2)
@@ -176,7 +178,8 @@ def _continue(
     limits = sim.limits if noise is None else dataclasses.replace(sim.limits, member_chunk=None)
 
     def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
-        advance = partial(_advance, *shared, steps)
+        sim, context, key, noise, first_call = shared
+        advance = partial(_advance, sim, context, key, noise, first_call, steps)
         return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
 
     if mesh is not None:

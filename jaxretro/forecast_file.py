@@ -64,13 +64,14 @@ def write_forecast(
         for variable in variables:
             variable.attrs["coordinates"] = "frame first_nonfinite_step"
         bar, done, broken = progress.add_task("forecast", total=steps), 0, np.zeros(members, int)
-        for chunk in map(np.asarray, chunks):
-            for channel, variable in enumerate(variables):
-                variable[:, done : done + chunk.shape[1]] = chunk[..., channel]
+        for chunk in chunks:
             first = np.asarray(first_nonfinite(chunk))
+            for channel, variable in enumerate(variables):
+                variable[:, done : done + chunk.shape[1]] = np.asarray(chunk)[..., channel]
             broken = np.where((broken == 0) & (first > 0), done + first, broken)
             done += chunk.shape[1]
             progress.update(bar, completed=done)
+            del chunk  # or it would be held while the next is made
         file.create_variable("first_nonfinite_step", ("member",), data=broken)
     for member in np.flatnonzero(broken):
         log.warning("Member %d has non-finite values, first at step %d", member, broken[member])

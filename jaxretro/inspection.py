@@ -1,5 +1,6 @@
 """Describing a checkpoint, a run or a dataset in a few lines."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
         sim = checkpoint.described(description, folder)
         yield f"  Frames given: {sim.history_length}"
         yield f"  Parameters: {describe_parameters(sim)}"
-        yield from (f"  model.{key}: {value}" for key, value in (description.config or {}).items())
+        yield from (f"  model.{key}: {json.dumps(value)}" for key, value in (description.config or {}).items())
 
 
 def _describe_run(run: Path) -> Iterator[str]:

@@ -59,6 +59,13 @@ class Stored(ABC):
     @abstractmethod
     def shape(self) -> tuple[int, ...]: ...
 
+    @abstractmethod
+    def read_into(self, out: np.ndarray) -> None: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.read_into(out := np.empty(self.shape, np.float32))
+        return out
+
 
 @dataclass(frozen=True)
 class _Averaged(Stored):
@@ -74,8 +81,8 @@ class _Averaged(Stored):
     def __getitem__(self, frames: slice) -> "_Averaged":
         return _Averaged(self.stored[frames], self.grid)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return _average_fields(np.asarray(self.stored), self.grid)
+    def read_into(self, out: np.ndarray) -> None:
+        out[...] = _average_fields(np.asarray(self.stored), self.grid)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -163,6 +170,13 @@ class Trajectory:
         part.time = None if self.time is None else self.time[frames]
         part.varying_scalars = {name: series[frames] for name, series in self.varying_scalars.items()}
         return part
+
+    def read_into(self, out: Float[np.ndarray, "time *space channel"]) -> None:
+        """`out[...] = self.fields`, with no copy between a file and `out`."""
+        if isinstance(self._fields, Stored):
+            self._fields.read_into(out)
+        else:
+            out[...] = self._fields
 
     def resized(self, grid: Sequence[int]) -> Self:
         """On a coarser grid, where each cell is the mean of those under it. Frames are averaged when they are read."""

@@ -1,8 +1,8 @@
 """A run loses nothing to signals, kills, full disks or divergence."""
 
-import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import Extrapolator, as_vector, random_walks
 
-from jaxretro import checkpoint, load, retrofit, train
+from jaxretro import load, retrofit, train
 from jaxretro.checkpoint import saved_steps
 from jaxretro.errors import DivergenceError
 from jaxretro.training.step import Trainer
@@ -91,15 +91,13 @@ def test_a_run_killed_while_it_saves_ends_with_the_same_bits(tmp_path):
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(whole, tmp_path, monkeypatch):
-    write = checkpoint.write_arrays
+    usage = shutil.disk_usage(tmp_path)
 
-    def until_full(folder, arrays):
-        if folder.name == "optimizer" and saved_steps(tmp_path):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        write(folder, arrays)
+    def full_in_the_second_save(folder):
+        return usage._replace(free=0) if saved_steps(tmp_path) and (folder / "weights").exists() else usage
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoint, "write_arrays", until_full)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+        patch.setattr(shutil, "disk_usage", full_in_the_second_save)
         run(tmp_path, keep=1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
     np.testing.assert_array_equal(as_vector(run(tmp_path)), weights(whole))

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:
         for split, trajectory in progress.track(trajectories, description="auditing"):
             digests, problems = _digests(trajectory)
             yield from problems[:1]
-            pairs = [(frame, *pair) for frame in range(1, len(digests)) if all(pair := digests[frame - 1 : frame + 1])]
+            pairs = [(frame, old, new) for frame, (old, new) in enumerate(pairwise(digests), 1) if old and new]
             if repeats := [f"frame {frame} repeats frame {frame - 1}" for frame, old, new in pairs if old == new]:
                 yield f"{trajectory.source}: {listing(repeats, 4)}"
             steps = [old + new for frame, old, new in pairs if old != new and (frame > 1 or len(digests) == 2)]
@@ -34,7 +35,8 @@ def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:
 
 def _digests(trajectory: Trajectory) -> tuple[list[bytes], list[str]]:
     """Of each frame, empty where it cannot be read; and the reasons for that."""
-    digests, problems, size = [], [], frames_per_read(trajectory)
+    digests: list[bytes] = []
+    problems, size = [], frames_per_read(trajectory)
 
     def read(part: Trajectory) -> None:
         try:

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import grain
 import jax
@@ -34,27 +35,26 @@ class Windows:
         self.spans = Spans(self.trajectories, sim.span(sim.window_length))
         bounds = self.spans.offsets[np.cumsum([0, *map(len, groups.values())])].tolist()
         self.groups = list(itertools.starmap(range, itertools.pairwise(bounds)))
-        sim.binding.check_values(np.asarray(self[0].fields), self.trajectories[0].source)
+        sim.binding.check_values(np.asarray(self.stack([0]).fields), self.trajectories[0].source)
 
     def __len__(self) -> int:
         return len(self.spans)
 
-    def __getitem__(self, index: int) -> Observation:
-        span = self.spans[index]
-        window = self.sim.observe(span, self.sim.window_length)
-        if self.sim.binding.takes_logarithms:
-            self.sim.binding.check_values(np.asarray(window.fields), span.source)
-        return window
-
     def stack(self, indices: Sequence[int]) -> Observation:
-        """A batch. Each window is copied in as it is read, so that the next one reuses its memory."""
-        for position, index in enumerate(indices):
-            leaves, structure = jax.tree.flatten(self[index])
-            if position == 0:
-                batch = [np.empty((len(indices), *np.shape(leaf)), np.result_type(leaf)) for leaf in leaves]
-            for array, leaf in zip(batch, leaves, strict=True):
-                array[position] = leaf
-        return jax.tree.unflatten(structure, batch)
+        """A batch. Where the data has just our channels, frames go straight from the file into it."""
+        sim, binding, conditions = self.sim, self.sim.binding, []
+        shape = (len(indices), sim.window_length, *self.trajectories[0].grid, len(sim.names))
+        fields: Any = np.empty(shape, np.float32)
+        for row, index in zip(fields, indices, strict=True):
+            span = self.spans[index]
+            conditions.append(sim.conditions(span))
+            if span.names == sim.names:
+                span[:: sim.time_stride].read_into(row)
+            else:
+                row[...] = binding.select(span[:: sim.time_stride])
+            if binding.takes_logarithms:
+                binding.check_values(row, span.source)
+        return Observation(fields, jax.tree.map(lambda *leaves: np.stack(leaves), *conditions))
 
 
 def batches(

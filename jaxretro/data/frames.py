@@ -53,9 +53,8 @@ class StoredFields(Stored):
         assert self.frames is not None
         return replace(self, frames=self.frames[frames])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        result = np.empty(self.shape, np.float32)
-        frames, by_frame = (range(1), result[None]) if self.frames is None else (self.frames, result)
+    def read_into(self, out: np.ndarray) -> None:
+        frames, by_frame = (range(1), out[None]) if self.frames is None else (self.frames, out)
         # A few frames at a time, so that they stay in the cache while they are checked and interleaved.
         size = max(_CACHED_VALUES // math.prod(by_frame.shape[1:]), 1)
         with self._open() as file:
@@ -67,7 +66,6 @@ class StoredFields(Stored):
                     point = f"V{values.shape[-1] * values.itemsize}"
                     part[..., channel : channel + values.shape[-1]].view(point)[..., 0] = values.view(point)[..., 0]
                     channel += values.shape[-1]
-        return result
 
     def _open(self) -> IO[bytes]:
         try:

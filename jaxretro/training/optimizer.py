@@ -16,13 +16,13 @@ from jaxretro.weights import Arrays, Group, named_arrays
 
 
 def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:
-    """At the peak rates. The step scales updates by `rate_factor`, so that skipping one shifts no schedule."""
+    """At the peak rates. The step applies `rate_factor` itself, so that skipping one shifts no schedule."""
 
     def adamw(rate: float) -> optax.GradientTransformation:
         return optax.adamw(rate, *config.betas, eps=config.eps, weight_decay=config.weight_decay)
 
     rates = {"backbone": adamw(config.backbone_rate), "new": adamw(config.noise_rate)}
-    return optax.chain(optax.clip_by_global_norm(config.clip), optax.multi_transform(rates, dict(groups)))
+    return optax.multi_transform(rates, dict(groups))
 
 
 def groups_for_data(given: Simulator, adapted: Simulator, trajectory: Trajectory) -> dict[str, Group]:

@@ -128,6 +128,8 @@ class Trainer:
     def _step(self, state: TrainState, frozen: Arrays, key: Array, batch: PyTree) -> tuple[TrainState, Metrics]:
         loss, gradients = self.loss_and_gradients(state.parameters, frozen, jax.random.fold_in(key, state.step), batch)
         norm, factor = optax.tree.norm(gradients), rate_factor(self.config, state.step)
+        # One factor for all, which fuses into the update; Optax's clipping divides, and XLA then stores a copy.
+        gradients = optax.tree.scale(self.config.clip / jnp.maximum(norm, self.config.clip), gradients)
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.parameters)
         parameters = optax.apply_updates(state.parameters, optax.tree.scale(factor, updates))
         # One non-finite gradient would ruin the moments for good, so such a step changes nothing.
