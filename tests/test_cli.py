@@ -12,10 +12,13 @@ import numpy as np
 import pytest
 import xarray as xr
 import yaml
-from helpers import DATA, as_vector, relative_error
+from helpers import DATA, as_vector, relative_error, seeded
 
 import jaxretro
+from jaxretro.backbones import build
 from jaxretro.cli import main
+from jaxretro.demo import DemoConfig
+from jaxretro.settings import parse, shipped
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 WITHOUT = """
@@ -172,6 +175,20 @@ def test_a_small_demo_runs_without_pytorch(tmp_path):
     assert np.mean(losses(tmp_path / "base")[-10:]) < losses(tmp_path / "base")[0] / 2
     stages = [yaml.safe_load((tmp_path / name / "config.yaml").read_text()) for name in ("finetuned", "retrofitted")]
     assert len({stage["steps"] * stage["batch"] * stage["members"] for stage in stages}) == 1
+
+
+@pytest.mark.parametrize("family", ["walrus", "poseidon"])
+def test_the_demos_other_backbones_take_its_data(family):
+    config = parse(DemoConfig, shipped("demo/data") | shipped(f"demo/{family}") | {"family": family}, "demo")
+    frames = seeded("vorticity", 3, config.data.grid, config.data.grid, 1)
+    history = jaxretro.Trajectory(frames, names=["vorticity"], boundaries="periodic")
+
+    def forecast(key):
+        return jaxretro.rollout(
+            jaxretro.retrofit(build(family, config.model, [history], key), key=key), history, 2, members=3
+        )
+
+    assert jax.eval_shape(forecast, jax.random.key(0)).shape == (3, 2, *frames.shape[1:])
 
 
 def test_help_imports_nothing_heavy():

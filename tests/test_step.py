@@ -56,19 +56,20 @@ def test_loss_and_gradients_do_not_depend_on_the_layout(probabilistic, batch, on
         assert relative_error(gradient[name], expected) < 1e-4, name
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("walrus", {"width": 16, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8}),
-        ("poseidon", {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2}),
-    ],
-)
-def test_nor_do_they_with_jitter_and_drop_path(family, settings):
+def small_model(family):
+    """With seeded weights, drop path, and for Walrus jitter and heads that cuDNN takes only when padded."""
+    settings = {
+        "walrus": {"width": 24, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8},
+        "poseidon": {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2},
+    }[family] | {"drop_path": 0.5}
     data = [Trajectory(seeded("flow", 6, 16, 16, 1), names=["u"], boundaries=["periodic", "wall"])]
-    shapes = jax.eval_shape(
-        lambda key: retrofit(build(family, settings | {"drop_path": 0.5}, data, key), key=key), jax.random.key(0)
-    )
-    sim = with_arrays(shapes, {name: seeded(name, *like.shape) / 3 for name, like in named_arrays(shapes).items()})
+    shapes = jax.eval_shape(lambda key: retrofit(build(family, settings, data, key), key=key), jax.random.key(0))
+    return with_arrays(shapes, {name: seeded(name, *x.shape) / 3 for name, x in named_arrays(shapes).items()}), data
+
+
+@pytest.mark.parametrize("family", ["walrus", "poseidon"])
+def test_nor_do_they_with_jitter_and_drop_path(family):
+    sim, data = small_model(family)
     batch = first_batch(sim, data, 2)
     for actual, expected in zip(gradients(sim, batch, (2, 2), fsdp=True), gradients(sim, batch), strict=True):
         assert relative_error(as_vector(actual), as_vector(expected)) < 1e-4
@@ -102,14 +103,19 @@ def traced_step(sim, batch):
     return Trainer(sim, LOSS, config, make_mesh(config)).trace(batch)
 
 
-def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, batch, monkeypatch):
+@pytest.mark.parametrize("family", ["lola", "walrus"])
+def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, family, monkeypatch):
     """As far as a CPU can check: the kernel's types fit `shard_map`, the scan and rematerialisation."""
+    sim, data = (probabilistic.sim, probabilistic.data) if family == "lola" else small_model(family)
     monkeypatch.setattr("jaxretro.layers.attention.has_cudnn_attention", lambda: True)
     if jax.default_backend() == "cpu":
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    traced = traced_step(probabilistic.sim.with_precision("mixed"), batch)
+    traced = traced_step(sim.with_precision("mixed"), first_batch(sim, data))
     assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    counted = count_flops(traced.jaxpr.jaxpr)
+    monkeypatch.setattr("jaxretro.training.estimate._ATTENTION_PRODUCTS", {})
+    assert counted > count_flops(traced.jaxpr.jaxpr)
 
 
 def test_the_program_does_not_grow_with_depth(probabilistic, batch):

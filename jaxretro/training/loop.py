@@ -101,9 +101,8 @@ def _precision(plan: Plan) -> Precision:
         # One device's share of the work, so that it fits there.
         share = config.batch // config.accumulation // plan.mesh.shape[SAMPLES]
         probes = batches(plan.windows, share, config.seed, range(_PRECISION_PROBES))
-        return (
-            choose_precision(plan.limited(plan.sim), dataclasses.replace(plan.loss, training=False), probes) == "mixed"
-        )
+        loss = dataclasses.replace(plan.loss, training=False)
+        return choose_precision(plan.limited(plan.sim), loss, probes) == "mixed"
 
     return "mixed" if decided_by_first(mixed_will_do) else "float32"
 
