@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import yaml
 from flax import nnx
-from helpers import DATA, Extrapolator, as_vector, random_walks
+from helpers import DATA, Extrapolator, as_vector, random_walks, relative_error, seeded
 
 import jaxretro
 from jaxretro import InputError, load, retrofit, rollout, save, train
@@ -201,3 +201,10 @@ def test_a_run_of_format_1_opens_and_resumes(deterministic, tmp_path):
     config = {key: recorded[key] for key in ("steps", "batch", "members", "save_every", "precision")}
     train(retrofit(deterministic.sim, key=jax.random.key(1)), deterministic.data, config, out=run)
     np.testing.assert_allclose([line["loss"] for line in read_metrics(run)], expected["losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["walrus", "poseidon"])
+def test_a_checkpoint_of_format_1_gives_its_forecast(family):
+    history = jaxretro.Trajectory(seeded("history", 2, 32, 32, 1), names=["vorticity"], boundaries="periodic")
+    forecast = rollout(load(DATA / "format_1" / family).with_precision("highest"), history, 1, members=2)
+    assert relative_error(forecast, np.load(DATA / "format_1" / f"{family}.npy")) < 1e-5
