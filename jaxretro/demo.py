@@ -1,6 +1,5 @@
 """The whole method at a small size: simulate, pre-train, fine-tune and retrofit on equal compute, and compare."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxretro.backbones import FAMILIES, build, family_config
+from jaxretro.backbones import build, family_config
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
 from jaxretro.data.well import open_well
@@ -17,9 +16,9 @@ from jaxretro.evaluation.job import run_evaluation
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.files import require_free
 from jaxretro.noise import retrofit
-from jaxretro.settings import override, parse, read_yaml, settings, shipped, unparse, write_yaml
+from jaxretro.settings import override, parse, read_yaml, settings, shipped, shipped_names, unparse, write_yaml
 from jaxretro.simulator import Simulator
-from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig
+from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -38,8 +37,8 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     """Leaves `data`, `report` and the runs `base`, `finetuned` and `retrofitted` in `out`, or resumes there."""
     seeds = [f"{stage}.seed={3 * seed + index}" for index, stage in enumerate(("data", "base", "retrofit"))]
     family = override({"family": "lola"}, assignments)["family"]
-    if family not in list(FAMILIES):
-        raise InputError(f"there is no family {family!r}; the choices are {listing(FAMILIES)}")
+    if family not in (families := shipped_names("retrofit")):
+        raise InputError(f"the demo has no family {family!r}; the choices are {listing(families)}")
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(defaults, [f"family={family}", *seeds, *assignments]), "demo")
     family_config(config.family, config.model)  # refuses bad settings before the simulation
@@ -57,8 +56,7 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
         return train(sim, data, config, validation=validation, out=out / name)
 
     base = stage("base", build(config.family, config.model, data, jax.random.key(config.base.seed)), config.base)
-    windows = config.retrofit.batch * (config.retrofit.members or DEFAULT_MEMBERS)
-    stage("finetuned", base, dataclasses.replace(config.retrofit, batch=windows, members=1))
+    stage("finetuned", base, matched_finetuning(config.retrofit))
     stage("retrofitted", retrofit(base, key=jax.random.key(config.retrofit.seed)), config.retrofit)
 
     log.info("Evaluating on the test split")

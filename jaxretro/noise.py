@@ -126,7 +126,8 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
         NoiseConfig, {"features": features, "blocks": default_blocks(sim) if blocks is None else blocks}, "retrofit"
     )
     if sim.is_probabilistic:
-        raise InputError("the simulator has a noise branch already; train it as it is")
+        what = "is a diffusion model" if sim.noise_embedding is None else "has a noise branch"
+        raise InputError(f"the simulator {what} already; train it as it is")
     sim = nnx.clone(sim)
     sites = [site for site in _sites(sim) if config.blocks == "all" or not site.in_decoder]
     if not sites:

@@ -22,6 +22,8 @@ _SHORT.maxlevel, _SHORT.maxstring = 2, 120
 
 T = TypeVar("T")
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+# YAML reads a folder named 2024 as a number.
+Location = Annotated[Path, pydantic.BeforeValidator(lambda value: Path(str(value)).expanduser())]
 #: A mapping in files, and its pairs in memory, which can be hashed.
 Table = Annotated[
     tuple[tuple[str, T], ...],
@@ -93,10 +95,17 @@ def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str,
         if "=" not in assignment:
             raise InputError(f"expected key=value, got {assignment!r}")
     try:
-        merged: Any = OmegaConf.to_container(OmegaConf.merge(dict(values), OmegaConf.from_dotlist(list(assignments))))
+        changes = OmegaConf.to_container(OmegaConf.from_dotlist(list(assignments)))
     except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
         raise InputError(f"cannot apply {' '.join(assignments)}: {str(error).splitlines()[0]}") from None
-    return merged
+    return merged(values, changes)
+
+
+def merged(values: Any, changes: Any) -> Any:
+    """Sections are merged key by key, and all else is replaced."""
+    if not isinstance(values, Mapping) or not isinstance(changes, Mapping):
+        return changes
+    return {**values, **{key: merged(values.get(key), change) for key, change in changes.items()}}
 
 
 def _keys(kind: Any, prefix: str = "") -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -28,6 +29,19 @@ class Observation(NamedTuple):
     conditions: PyTree
 
 
+class Encoded(Observation):
+    """Training windows whose `fields` have been through `to_latent` already."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Tie:
+    """What `bind` chooses for a dataset."""
+
+    binding: Binding
+    history_length: int
+
+
 class Prediction(NamedTuple):
     """What an objective compares, in the units that the simulator is trained in. `factor` multiplies the loss."""
 
@@ -51,6 +65,8 @@ class Simulator(Precise):
 
     #: The name under which checkpoints find a built-in backbone, with its `config` attribute.
     family: ClassVar[str | None] = None
+    #: False for a part of a simulator that is trained on its own.
+    forecasts: ClassVar[bool] = True
 
     def __init__(self, binding: Binding, *, history_length: int, frames_per_call: int, window_length: int) -> None:
         self.binding = binding
@@ -82,6 +98,26 @@ class Simulator(Precise):
     def bind(self, trajectory: Trajectory) -> "Simulator":
         """The simulator that forecasts data like this: itself, unless it is a foundation model with no channels yet."""
         return self
+
+    @property
+    def tie(self) -> Tie:
+        return Tie(self.binding, self.history_length)
+
+    def tied(self, tie: Tie) -> Self:
+        """A copy as `bind` left it for some dataset, on these weights."""
+        sim = copied(self)
+        sim.window_length += tie.history_length - self.history_length
+        sim.binding, sim.history_length = tie.binding, tie.history_length
+        return sim
+
+    @property
+    def encoder(self) -> tuple[tuple[str, ...], object] | None:
+        """If `to_latent` is a frozen network, worth a cache: the prefixes of its weights, and its settings."""
+        return None
+
+    def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
+        """What `decode` undoes."""
+        return self.binding.normalise(fields)
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Simulator":
         """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""

@@ -1,6 +1,7 @@
 """The one description of data: fields on a grid, with their names, boundaries and scalars."""
 
 import copy
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,10 @@ class Stored(ABC):
 
     @abstractmethod
     def read_into(self, out: np.ndarray) -> None: ...
+
+    def fingerprint(self) -> str:
+        """Text that changes whenever the values do."""
+        return _hashed(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.read_into(out := np.empty(self.shape, np.float32))
@@ -159,6 +164,11 @@ class Trajectory:
     def grid(self) -> tuple[int, ...]:
         return self.shape[1:-1]
 
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names of the space axes."""
+        return tuple(self.coordinates) or tuple("xyz"[: len(self.grid)])
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -177,6 +187,10 @@ class Trajectory:
             self._fields.read_into(out)
         else:
             out[...] = self._fields
+
+    def fingerprint(self) -> str:
+        """Text that changes whenever the frames do. A file's are not read for it."""
+        return self._fields.fingerprint() if isinstance(self._fields, Stored) else _hashed(self._fields)
 
     def resized(self, grid: Sequence[int]) -> Self:
         """On a coarser grid, where each cell is the mean of those under it. Frames are averaged when they are read."""
@@ -224,6 +238,10 @@ def require_one_grid(trajectories: Sequence[Trajectory]) -> None:
     for other in trajectories:
         if other.grid != first.grid:
             raise InputError(f"the grids differ: {first.source} has {by(first.grid)}, {other.source} {by(other.grid)}")
+
+
+def _hashed(array: Any) -> str:
+    return f"{array.shape} {hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()}"
 
 
 def _average_fields(fields: Any, grid: tuple[int, ...]) -> Any:

@@ -1,9 +1,11 @@
 """A module's arrays by name: the form in which they are converted, trained and stored."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxretro.errors import InputError
@@ -44,6 +46,13 @@ def copied(module: Module) -> Module:
 def shapes_of(module: Module) -> Module:
     """The module without its values, to close over or to fill."""
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)
+
+
+def checksum(arrays: Iterable[Any]) -> str:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return f"{total:08x}"
 
 
 def parameter_groups(module: nnx.Module) -> dict[str, Group]:

@@ -122,7 +122,7 @@ def test_a_bad_autoencoder_key_is_named(run):
         ("surrogate", {"hid_channels": 2**20}, "wrong shapes"),
         ("surrogate", {"attention_heads": 5}, "5 heads"),
         ("dataset", {"transform": {0: "sqrt"}}, "dataset.transform"),
-        (None, {"denoiser": {}}, "diffusion"),
+        (None, {"denoiser": {"channels": 3, "masked": False}}, "denoiser.masked"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(run, section, values, message):

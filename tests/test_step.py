@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jaxretro import TrainConfig, Trajectory, retrofit
 from jaxretro.backbones import build
 from jaxretro.backbones.lola import Lola
-from jaxretro.data.batches import Windows, batches
+from jaxretro.data.batches import batches
+from jaxretro.data.windows import Windows
 from jaxretro.members import MEMBERS
 from jaxretro.simulator import Prediction
 from jaxretro.training.auto_precision import choose_precision

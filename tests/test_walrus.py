@@ -14,7 +14,8 @@ from jaxretro import InputError, Trajectory, evaluate, load, open_well, retrofit
 from jaxretro.backbones import configure
 from jaxretro.backbones.walrus.geometry import crop, pad, read_axes
 from jaxretro.converters import convert
-from jaxretro.data.batches import Windows, batches
+from jaxretro.data.batches import batches
+from jaxretro.data.windows import Windows
 from jaxretro.forecast import _rollout
 from jaxretro.training.recipe import retrofit_config
 from jaxretro.weights import named_arrays, with_arrays

@@ -17,7 +17,7 @@ from jaxretro.backbones.walrus.scales import read_scales
 from jaxretro.converters import convert
 from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
-from jaxretro.data.batches import Windows
+from jaxretro.data.windows import Windows
 from jaxretro.training.mesh import make_mesh
 from jaxretro.training.objectives import score
 from jaxretro.training.optimizer import groups_for_data

@@ -11,9 +11,10 @@ from helpers import DATA, Extrapolator, random_walks
 from the_well.data import WellDataset
 
 from jaxretro import InputError, Trajectory, open_well
-from jaxretro.data.batches import Windows, batches
+from jaxretro.data.batches import batches
 from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
 from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
+from jaxretro.data.windows import Windows
 from jaxretro.data.writer import write_well_file
 from jaxretro.trajectory import Boundary
 

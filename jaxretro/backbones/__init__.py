@@ -7,13 +7,21 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Key
 
-from jaxretro.backbones.lola import Lola, LolaConfig
+from jaxretro.backbones.lola import (
+    DiffusionConfig,
+    Lola,
+    LolaAutoencoder,
+    LolaConfig,
+    LolaDiffusion,
+    LolaDiffusionConfig,
+    ReconstructionConfig,
+)
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig, blank_branch
-from jaxretro.settings import parse, unparse
+from jaxretro.settings import merged, parse, unparse
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import named_arrays, with_arrays
@@ -23,6 +31,8 @@ Sim = TypeVar("Sim", bound=Simulator)
 #: Each family's simulator and the type of its config.
 FAMILIES: dict[str, tuple[Any, type[Any]]] = {
     "lola": (Lola, LolaConfig),
+    "lola_autoencoder": (LolaAutoencoder, ReconstructionConfig),
+    "lola_diffusion": (LolaDiffusion, LolaDiffusionConfig),
     "poseidon": (Poseidon, PoseidonConfig),
     "walrus": (Walrus, WalrusConfig),
 }
@@ -34,10 +44,28 @@ def family_config(family: str, values: Mapping[str, Any]) -> Any:
     return parse(FAMILIES[family][1], values, "model")
 
 
-def build(family: str, values: Mapping[str, Any], data: Sequence[Trajectory], key: Key[Array, ""]) -> Simulator:
-    """An untrained simulator with these settings, for this data."""
-    config = family_config(family, values)
-    return FAMILIES[family][0].for_data(config, data, key)
+def build(
+    family: str,
+    values: Mapping[str, Any],
+    data: Sequence[Trajectory],
+    key: Key[Array, ""],
+    autoencoder: Simulator | None = None,
+) -> Simulator:
+    """An untrained simulator with these settings, for this data. A Lola may take a trained `autoencoder`."""
+    config, cls = family_config(family, values), FAMILIES[family][0]
+    if autoencoder is None:
+        return cls.for_data(config, data, key)
+    if not issubclass(cls, Lola):
+        raise InputError(f"{family} takes no autoencoder")
+    return cls.for_data(config, data, key, autoencoder)
+
+
+def as_denoiser(sim: Simulator, diffusion: DiffusionConfig, key: Key[Array, ""]) -> Simulator:
+    """The diffusion retrofit of a deterministic Lola."""
+    if not isinstance(sim, Lola) or sim.is_probabilistic:
+        kind = f"{'probabilistic ' * sim.is_probabilistic}{sim.family}"
+        raise InputError(f"only a deterministic Lola can become a diffusion model, and this is a {kind}")
+    return LolaDiffusion.from_lola(sim, diffusion, key)
 
 
 def blank(cls: type[Sim], config: object, binding: Binding, noise: NoiseConfig | None) -> Sim:
@@ -49,15 +77,11 @@ def configure(sim: Sim, **changes: Any) -> Sim:
     """A built-in simulator with other settings, such as Walrus's `jitter=False`, on the same weights."""
     if sim.family is None:
         raise InputError(f"{type(sim).__name__} is not built in, so it has no settings to change")
-    config = sim.accept(family_config(sim.family, _merged(unparse(sim.config), changes)))  # type: ignore[attr-defined]
+    config = sim.accept(family_config(sim.family, merged(unparse(sim.config), changes)))  # type: ignore[attr-defined]
+    if config == sim.config:  # type: ignore[attr-defined]
+        return sim
     changed = blank(type(sim), config, sim.binding, sim.noise_config)
     arrays, wanted = named_arrays(sim), named_arrays(changed)
     if {name: array.shape for name, array in arrays.items()} != {name: array.shape for name, array in wanted.items()}:
         raise InputError(f"the weights do not fit another {listing(changes)}")
     return with_arrays(changed, arrays).with_precision(sim.precision)
-
-
-def _merged(values: Any, changes: Any) -> Any:
-    if not isinstance(values, Mapping) or not isinstance(changes, Mapping):
-        return changes
-    return {**values, **{key: _merged(values.get(key), change) for key, change in changes.items()}}

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from jaxretro.converters.extra import import_extra
 from jaxretro.errors import InputError, listing
+from jaxretro.extras import import_extra
 
 log = logging.getLogger(__name__)
 

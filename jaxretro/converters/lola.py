@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxretro.backbones import blank
-from jaxretro.backbones.lola import Lola, LolaConfig
+from jaxretro.backbones.lola import Lola, LolaConfig, LolaDiffusion, LolaDiffusionConfig
 from jaxretro.binding import Binding
-from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, EmulatorRun
+from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, DiffusionRun, EmulatorRun
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
@@ -21,22 +21,21 @@ log = logging.getLogger(__name__)
 
 def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None, context: int = 1) -> Lola:
     values, config_path, weights_path = _open_run(source)
-    if "denoiser" in values:
-        raise InputError(f"{source} is a diffusion run; only deterministic and CRPS runs convert")
-    if "ae" in values and "surrogate" not in values:
+    denoises = "denoiser" in values
+    if "ae" in values and "surrogate" not in values and not denoises:
         raise InputError(f"{source} is an autoencoder run; give an emulator run, with this one as its autoencoder")
-    run = parse(EmulatorRun, values, config_path)
+    run = parse(DiffusionRun if denoises else EmulatorRun, values, config_path)
     autoencoder = autoencoder or _find_autoencoder(config_path.parent, run)
     if autoencoder is None:
         network, autoencoder_weights = None, None
     else:
         network, autoencoder_weights = _open_autoencoder(Path(autoencoder), run)
 
-    config = parse(LolaConfig, run.translate(network, context), config_path)
+    config = parse(LolaDiffusionConfig if denoises else LolaConfig, run.translate(network, context), config_path)
     binding = parse(Binding, {"channels": run.dataset.channels(), "time_stride": run.trajectory.stride}, config_path)
     features = run.surrogate.noise_emb_features
     noise = NoiseConfig(features=features, blocks=run.surrogate.noise_layers) if features else None
-    sim = blank(Lola, config, binding, noise)
+    sim = blank(LolaDiffusion if denoises else Lola, config, binding, noise)
 
     tables = {weights_path: list(emulator_rows(config, noise))}
     if config.autoencoder and autoencoder_weights:

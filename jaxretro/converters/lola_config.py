@@ -129,6 +129,23 @@ class Surrogate(Network):
         }
 
 
+class Schedule(BaseModel, extra="forbid"):
+    name: Literal["log_logit", "log_linear"]
+    sigma_min: float
+    sigma_max: float
+    scale: float = 1.0
+    shift: float = 0.0
+
+
+class Denoiser(Surrogate):
+    arch: Literal["vit", "dit", None] = None
+    masked: Literal[True]
+    schedule: Schedule
+    # The first acts in training only, and upstream ignores the second.
+    loss: Any = None
+    precondition: Any = None
+
+
 class Masks(BaseModel):
     lmbda: float = 1.0
     rho: float = 0.66
@@ -163,3 +180,12 @@ class EmulatorRun(BaseModel):
             "window": self.trajectory.length,
             "context": context,
         }
+
+
+class DiffusionRun(EmulatorRun):
+    surrogate: Denoiser = Field(alias="denoiser")
+
+    def translate(self, autoencoder: Autoencoder | None, context: int) -> dict[str, Any]:
+        schedule = self.surrogate.schedule
+        diffusion = {"schedule": schedule.name, **schedule.model_dump(exclude={"name"})}
+        return super().translate(autoencoder, context) | {"diffusion": diffusion}

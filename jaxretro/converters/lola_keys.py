@@ -1,13 +1,25 @@
 """Lola's key tables."""
 
+import dataclasses
 from collections.abc import Iterator
 
-from jaxretro.backbones.lola import AutoencoderConfig, LolaConfig
+from jaxretro.backbones.lola import AutoencoderConfig, LolaConfig, LolaDiffusionConfig
 from jaxretro.converters.table import CONV, Row, layer, mlp, noise_embedding
 from jaxretro.noise import NoiseConfig
 
 
 def emulator_rows(config: LolaConfig, noise: NoiseConfig | None) -> Iterator[Row]:
+    if not isinstance(config, LolaDiffusionConfig):
+        yield from _transformer_rows(config, noise, has_heads=config.label is not None)
+        return
+    for row in _transformer_rows(config, noise, has_heads=True):
+        yield dataclasses.replace(row, source=f"backbone.{row.source}")
+    yield Row("backbone.time_embedding.0.freqs", "level_embedding.frequencies")
+    yield from layer("backbone.time_embedding.1", "level_embedding.mlp.hidden")
+    yield from layer("backbone.time_embedding.3", "level_embedding.mlp.output")
+
+
+def _transformer_rows(config: LolaConfig, noise: NoiseConfig | None, has_heads: bool) -> Iterator[Row]:
     sizes = config.transformer
     blocks, block, ours = range(sizes.blocks), "backbone.blocks.{}", "transformer.blocks"
     # Upstream rotates adjacent entries of a head, and we its two halves. Reordering each head's entries in q, k, v and
@@ -26,11 +38,12 @@ def emulator_rows(config: LolaConfig, noise: NoiseConfig | None) -> Iterator[Row
     yield from layer(f"{block}.ffn.3", f"{ours}.contract", blocks=blocks)
     if sizes.rope:
         yield Row(f"{block}.theta", "transformer.rotary", blocks=blocks)
-    if config.label is None:
-        yield Row(f"{block}.ada_zero", "transformer.label.values", blocks=blocks)
-    else:
+    if config.label is not None:
         yield from mlp("label_embedding", "transformer.label.embedding")
+    if has_heads:
         yield from mlp(f"{block}.ada_zero", "transformer.label.heads", blocks)
+    else:
+        yield Row(f"{block}.ada_zero", "transformer.label.values", blocks=blocks)
     if noise is not None:
         yield from noise_embedding("noise_embedding")
         yield from mlp(f"{block}.ada_zero_noise", "transformer.noise.heads", noise.chosen(sizes.blocks))

@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxretro.converters.extra import import_extra
 from jaxretro.errors import InputError
+from jaxretro.extras import import_extra
 
 # From DDP, torch.compile, FSDP and activation checkpointing.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

@@ -53,6 +53,11 @@ class StoredFields(Stored):
         assert self.frames is not None
         return replace(self, frames=self.frames[frames])
 
+    def fingerprint(self) -> str:
+        status = self.file.path.stat()
+        place = self.trajectory, self.frames, [field.key for field in self.fields]
+        return f"{self.file.path.resolve()} {status.st_size} {status.st_mtime_ns} {place}"
+
     def read_into(self, out: np.ndarray) -> None:
         frames, by_frame = (range(1), out[None]) if self.frames is None else (self.frames, out)
         # A few frames at a time, so that they stay in the cache while they are checked and interleaved.

@@ -26,6 +26,10 @@ class Spans:
         return int(self.offsets[-1])
 
     def __getitem__(self, index: int) -> Trajectory:
+        trajectory, start = self.locate(index)
+        return trajectory[start : start + self.length]
+
+    def locate(self, index: int) -> tuple[Trajectory, int]:
+        """The trajectory that holds a run, and its first frame."""
         which = int(np.searchsorted(self.offsets, index, side="right")) - 1
-        start = int(index - self.offsets[which])
-        return self.trajectories[which][start : start + self.length]
+        return self.trajectories[which], int(index - self.offsets[which])

@@ -1,5 +1,7 @@
 """A dataset's `stats.yaml`: the scale of each field, and of its change from one frame to the next."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well_file import Field
 from jaxretro.errors import InputError
 from jaxretro.settings import parse, read_yaml
-from jaxretro.trajectory import Statistics, Trajectory
+from jaxretro.trajectory import Origin, Statistics, Trajectory
 
 #: Constant fields have no deltas.
 KINDS = ("mean", "std", "rms", "mean_delta", "std_delta", "rms_delta")
@@ -47,9 +49,28 @@ def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics
 
 
 def training_statistics(data: Sequence[Trajectory]) -> Statistics:
-    """Those of the dataset that the trajectories come from. What is not known is computed from them."""
-    known = (data[0].dataset.statistics or {}) if len({trajectory.dataset for trajectory in data}) == 1 else {}
-    return known if is_complete(known, data[0].names or (), data[0].constant_names or ()) else completed(known, data)
+    """Those of the datasets that the trajectories come from. What is not known is computed from them."""
+    names, constant_names = data[0].names or (), data[0].constant_names or ()
+    frames: Counter[Origin] = Counter()
+    for trajectory in data:
+        frames[trajectory.dataset] += len(trajectory)
+    known = [dataset.statistics or {} for dataset in frames]
+    if not all(is_complete(statistics, names, constant_names) for statistics in known):
+        return completed(known[0] if len(known) == 1 else {}, data)
+    return known[0] if len(known) == 1 else _pooled(known, list(frames.values()), names, constant_names)
+
+
+def _pooled(
+    parts: Sequence[Statistics], weights: Sequence[int], names: Sequence[str], constant_names: Sequence[str]
+) -> Statistics:
+    pooled: Statistics = {kind: {} for kind in KINDS}
+    for suffix, name in [*itertools.product(("", "_delta"), names), *itertools.product([""], constant_names)]:
+        means, stds = (np.array([part[kind + suffix][name] for part in parts]) for kind in ("mean", "std"))
+        mean = np.average(means, weights=weights)
+        variance = np.average(stds**2 + (means - mean) ** 2, weights=weights)
+        for kind, value in {"mean": mean, "std": variance**0.5, "rms": (variance + mean**2) ** 0.5}.items():
+            pooled[kind + suffix][name] = float(value)
+    return pooled
 
 
 def is_complete(statistics: Statistics, names: Sequence[str], constant_names: Sequence[str]) -> bool:

@@ -9,6 +9,10 @@ def grid_coordinates(grid: tuple[int, ...]) -> Float[Array, "token axis"]:
     return jnp.indices(grid, dtype=jnp.float32).reshape(len(grid), -1).T
 
 
+def sine_frequencies(width: int) -> Float[Array, " half"]:
+    return 1000.0 ** -jnp.linspace(0, 1, width // 2, dtype=jnp.float32)
+
+
 def sine_encoding(x: Float[Array, "*shape"], frequencies: Float[Array, " half"]) -> Float[Array, "*shape 2*half"]:
     angles = jnp.outer(x, frequencies).reshape(*x.shape, -1)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from jaxretro.data.windows import Batch
 from jaxretro.layers.precision import Precision
-from jaxretro.simulator import Observation, Simulator
+from jaxretro.simulator import Simulator
 from jaxretro.training.step import Loss
 
 log = logging.getLogger(__name__)
@@ -15,13 +16,13 @@ log = logging.getLogger(__name__)
 TOLERANCE = 0.01
 
 
-def choose_precision(sim: Simulator, loss: Loss, batches: Iterable[Observation]) -> Precision:
+def choose_precision(sim: Simulator, loss: Loss, batches: Iterable[Batch]) -> Precision:
     """`mixed` if it keeps the loss within 1% of float32's. In a slow flow the signal is a small difference between
     frames, which bfloat16 can erase."""
     measure = jax.jit(loss)
     losses = []
     for index, batch in enumerate(batches):
-        keys = jax.random.split(jax.random.key(index), len(batch.fields))
+        keys = jax.random.split(jax.random.key(index), len(jax.tree.leaves(batch)[0]))
         losses.append([measure(sim.with_precision(precision), batch, keys) for precision in ("float32", "mixed")])
     exact, mixed = np.mean(losses, axis=(0, 2))
     choice: Precision = "mixed" if abs(mixed - exact) <= TOLERANCE * abs(exact) else "float32"

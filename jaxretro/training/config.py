@@ -1,13 +1,15 @@
 """Training settings."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
 
+from jaxretro.data.augmentation import Augment
 from jaxretro.layers.limits import Remat
 from jaxretro.layers.precision import Precision
-from jaxretro.settings import Seed, parse, settings
+from jaxretro.settings import Location, Seed, parse, settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -27,11 +29,18 @@ class TrainConfig:
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
     precision: Precision | Literal["auto"] = "auto"
 
+    augment: Augment | None = None
+    copies: Annotated[int, Field(ge=1, le=1024)] = 4
+    max_stride: PositiveInt = 1
+    balance: bool = False
+    cache: Annotated[StrictBool | Literal["auto"] | Location, Field(union_mode="left_to_right")] = "auto"
+
     fsdp: bool = False
     remat: Remat = "products"
     member_chunk: PositiveInt | None = None
     frame_chunk: PositiveInt | None = None
 
+    optimizer: Literal["adamw", "nadamw", "lion"] = "adamw"
     backbone_rate: NonNegativeFloat = 1e-4
     noise_rate: NonNegativeFloat = 3e-4
     betas: tuple[Beta, Beta] = (0.9, 0.99)
@@ -48,6 +57,13 @@ class TrainConfig:
     keep: PositiveInt = 2
     validate_every: PositiveInt = 500
     validation_batches: PositiveInt = 8
+    rollout_every: PositiveInt = 5000
+    rollout_trajectories: NonNegativeInt = 4
+    rollout_steps: PositiveInt = 20
+    rollout_members: Annotated[int, Field(ge=2)] = 4
+
+    tensorboard: bool = False
+    wandb: Annotated[str, Field(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
         if self.batch % self.accumulation:
@@ -56,6 +72,12 @@ class TrainConfig:
             raise ValueError(f"warmup ({self.warmup}) and cooldown ({self.cooldown}) exceed epochs ({self.epochs})")
         if self.cooldown and self.schedule == "cosine":
             raise ValueError("cooldown belongs to the inverse_sqrt schedule; the cosine has none")
+
+
+def matched_finetuning(retrofit: TrainConfig) -> TrainConfig:
+    """Deterministic training on the same compute: as many forecasts in each step, of one member each."""
+    windows = retrofit.batch * (retrofit.members or DEFAULT_MEMBERS)
+    return dataclasses.replace(retrofit, batch=windows, members=1, objective=None)
 
 
 def as_config(config: TrainConfig | Mapping[str, Any]) -> TrainConfig:

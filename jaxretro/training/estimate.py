@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxretro.simulator import Simulator
@@ -43,11 +42,12 @@ def estimate(sim: Simulator, data: Sequence[Trajectory], config: TrainConfig | M
     """Takes `train`'s arguments. With `precision=auto` it keeps the checkpoint's, as mixed would need less."""
     plan = make_plan(sim, data, config, validation=None)
     precision = plan.sim.precision if plan.config.precision == "auto" else plan.config.precision
-    trainer, window = plan.trainer(plan.sim.with_precision(precision)), plan.windows.stack([0])
-    traced = trainer.trace(
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct((plan.config.batch, *x.shape[1:]), x.dtype), window)
-    )
-    memory: Any = traced.lower().compile().memory_analysis()
+    trainer = plan.trainer(plan.sim.with_precision(precision))
+    # Of a mixture, the kind of batch that takes the most memory.
+    steps: list[Any] = [
+        (step, step.lower().compile().memory_analysis()) for step in map(trainer.trace, plan.batch_shapes())
+    ]
+    traced, memory = max(steps, key=lambda step: step[1].temp_size_in_bytes)
     return Estimate(
         layout=describe_mesh(trainer.mesh, plan.config.fsdp),
         precision=precision,

@@ -1,4 +1,4 @@
-"""Any training that a config file describes: from a checkpoint or from scratch, with or without noise."""
+"""Any training that a config describes: from a checkpoint or from scratch, plain, with noise or by diffusion."""
 
 import dataclasses
 import logging
@@ -7,23 +7,29 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from jaxretro.backbones import build, configure
+from jaxretro.backbones import DiffusionConfig, as_denoiser, build, configure
 from jaxretro.checkpoint import load
-from jaxretro.data.well import WellDataset, find_splits, open_well
+from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig, retrofit
-from jaxretro.settings import override, parse, read_yaml, settings, shipped, shipped_names
-from jaxretro.simulator import Simulator
-from jaxretro.training.config import TrainConfig
+from jaxretro.settings import Location, parse, settings, shipped, shipped_names, unparse
+from jaxretro.simulator import Simulator, Tie
+from jaxretro.training.composition import compose
+from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.estimate import Estimate, estimate
 from jaxretro.training.loop import train
+from jaxretro.training.run_folder import read_record
+from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-# YAML reads a folder named 2024 as a number.
-Location = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+Locations = Annotated[
+    tuple[Location, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
 
 
 @settings
@@ -36,50 +42,99 @@ class ModelConfig(TrainConfig):
 
 @settings
 class JobConfig(ModelConfig):
-    data: Location
+    data: Locations
     checkpoint: Location | None = None
     family: str | None = None
+    autoencoder: Location | None = None
+    diffusion: DiffusionConfig | None = None
+    time_stride: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.checkpoint is None) == (self.family is None):
             raise ValueError("give either a checkpoint to start from, or a family to train from scratch")
+        if self.checkpoint and self.autoencoder:
+            raise ValueError("a checkpoint keeps its own autoencoder; autoencoder= is for a Lola from scratch")
+        if self.noise and self.diffusion:
+            raise ValueError("give either noise or diffusion, not both")
 
 
 def job_config(source: str, assignments: Sequence[str]) -> JobConfig:
     """From a YAML file or the name of a shipped one, with the user's `key=value` assignments on top."""
-    if Path(source).is_file():
-        values = read_yaml(Path(source))
-    elif source in (names := shipped_names("train")):
-        values = shipped(f"train/{source}")
-    else:
-        raise InputError(f"{source} is neither a file nor a shipped config: {listing(names, len(names))}")
-    values = override(values, assignments)
+    values = compose(source, "", assignments)
+    name, data = _locate_data(values)
+    values = compose(source, name, assignments) | data
+    values = {key: value for key, value in values.items() if key not in ("dataset", "well")}
     if missing := [f"{key}=" for key, value in values.items() if value == "???"]:
-        raise InputError(f"{source} needs {listing(missing)}")
+        raise InputError(f"{source} needs {listing(missing).replace('data=', 'dataset= or data=')}")
+    if (run := values.pop("match", None)) is not None:
+        values = _matched(parse(Location, run, "match")) | values  # type: ignore[arg-type]
     return parse(JobConfig, values, source)
 
 
+def _locate_data(values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name that chooses a config's rows, and `data` if it follows from `dataset`."""
+    name, data = values.get("dataset"), values.get("data", "???")
+    if name is None:
+        return ("" if data == "???" else open_well(parse(Locations, data, "data")[0], "train").name), {}  # type: ignore[arg-type]
+    if name not in (names := shipped_names("datasets")):
+        raise InputError(f"there is no dataset {name!r}; the choices are {listing(names, 99)}. For others, give data=")
+    if data != "???":
+        return name, {}
+    well, parts = parse(Location, values.get("well", "."), "well"), shipped(f"datasets/{name}")["parts"]  # type: ignore[arg-type]
+    if absent := [part for part in parts if not (well / "datasets" / part).is_dir()]:
+        raise InputError(
+            f"{well / 'datasets'} lacks {listing(absent)}; set well= to the folder that holds `datasets`, or download: "
+            f"the-well-download --base-path {well} --dataset {absent[0]}"
+        )
+    return name, {"data": [str(well / "datasets" / part) for part in parts]}
+
+
+def _matched(run: Path) -> dict[str, Any]:
+    if "start_checksum" not in (stored := read_record(run)):
+        raise InputError(f"match= must name a run folder, which {run} is not")
+    own = {field.name: stored[field.name] for field in dataclasses.fields(TrainConfig) if field.name in stored}
+    return unparse(matched_finetuning(parse(TrainConfig, own, run / "config.yaml")))
+
+
 def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
-    data = open_well(config.data, "train")
-    if config.checkpoint is None:
-        sim = build(str(config.family), config.model, data, jax.random.key(config.seed))
-    else:
-        sim = configure(load(config.checkpoint), **config.model)
-    return train_on(sim, config.data, data, config, out)
+    data, validation = open_splits(config.data)
+    start = config.checkpoint or config.autoencoder
+    return train_or_estimate(starting_model(config, data, start and load(start)), data, validation, config, out)
 
 
-def train_on(
-    sim: Simulator, dataset: Path, data: WellDataset, config: ModelConfig, out: Path | None
-) -> Estimate | None:
-    """`data` is the train split of `dataset`, whose valid split gives the validation loss. No `out` means a dry run."""
-    validation = open_well(dataset, "valid") if "valid" in find_splits(dataset) else None
+def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajectory] | None]:
+    """The trajectories of the train splits, and of the valid splits if there are any."""
+    data = [trajectory for path in datasets for trajectory in open_well(path, "train")]
+    validation = [each for path in datasets if "valid" in find_splits(path) for each in open_well(path, "valid")]
+    return data, validation or None
+
+
+def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any) -> Simulator:
+    """`loaded` is what `checkpoint` or `autoencoder` names, if either does."""
+    key = jax.random.key(config.seed)
+    sim = build(config.family, config.model, data, key, loaded) if config.family else configure(loaded, **config.model)
+    if config.time_stride not in (None, sim.time_stride):
+        sim = sim.tied(Tie(dataclasses.replace(sim.binding, time_stride=config.time_stride), sim.history_length))  # type: ignore[arg-type]
+    return with_noise(sim, config) if config.diffusion is None else as_denoiser(sim, config.diffusion, key)
+
+
+def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
     if sim.noise_config is None and config.noise is not None:
-        sim = retrofit(sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks)
-    elif config.noise not in (None, sim.noise_config):
+        return retrofit(
+            sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks
+        )
+    if config.noise not in (None, sim.noise_config):
         raise InputError("the checkpoint has a noise branch already, so the noise settings cannot change")
-    elif sim.is_probabilistic:
+    if sim.noise_config is not None:
         log.info("The checkpoint has a noise branch already; training it further")
+    return sim
+
+
+def train_or_estimate(
+    sim: Simulator, data: list[Trajectory], validation: list[Trajectory] | None, config: TrainConfig, out: Path | None
+) -> Estimate | None:
+    """No `out` means a dry run."""
     if out is None:
         return estimate(sim, data, config)
     train(sim, data, config, validation=validation, out=out)

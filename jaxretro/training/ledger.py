@@ -33,22 +33,22 @@ class Ledger:
         self._skipped, self._skipped_in_a_row = sum(line["grad_norm"] is None for line in earlier), 0
         losses = (line.get("validation_loss") for line in earlier)
         self._best = min((loss for loss in losses if loss is not None), default=math.inf)
-        self._pending: deque[tuple[int, Metrics, float | None, Array | int]] = deque()
+        self._pending: deque[tuple[int, Metrics, Line, Array | int]] = deque()
         self._proposed: Snapshot | None = None
 
-    def add(self, step: int, metrics: Metrics, validation_loss: float | None, signal: Array | int) -> bool:
+    def add(self, step: int, metrics: Metrics, validation: Line, signal: Array | int) -> bool:
         """Waits for nothing. Says whether the validation loss is the best so far."""
-        self._pending.append((step, metrics, validation_loss, signal))
+        self._pending.append((step, metrics, validation, signal))
         self.signal = self.signal or (signal if isinstance(signal, int) else 0)
-        if validation_loss is None or not validation_loss < self._best:
+        if not validation.get("validation_loss", math.inf) < self._best:
             return False
-        self._best = validation_loss
+        self._best = validation["validation_loss"]
         return True
 
     def settle(self, leaving: int = 0) -> None:
         """Waits for all steps but the last few."""
         while len(self._pending) > leaving:
-            self.step, metrics, validation_loss, signal = self._pending.popleft()
+            self.step, metrics, validation, signal = self._pending.popleft()
             line = {"step": self.step} | {name: float(value) for name, value in metrics._asdict().items()}
             self.loss, self.signal, finite = line["loss"], self.signal or int(signal), math.isfinite(line["grad_norm"])
             self._skipped, self._skipped_in_a_row = (
@@ -56,8 +56,7 @@ class Ledger:
                 0 if finite else self._skipped_in_a_row + 1,
             )
             if self.folder:
-                extra = {"validation_loss": validation_loss, "skipped": self._skipped or None}
-                self.folder.log(line | {name: value for name, value in extra.items() if value is not None})
+                self.folder.log(line | validation | ({"skipped": self._skipped} if self._skipped else {}))
                 if finite and self._proposed:
                     self.folder.save(self._proposed)
                     self._proposed = None

@@ -9,24 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxretro.checkpoint import saved_steps
 from jaxretro.compilation import cache_compilations
+from jaxretro.data.augmentation import Augment
 from jaxretro.data.batches import batches
+from jaxretro.data.latents import LatentCache
 from jaxretro.errors import InputError, naming_remedies
 from jaxretro.layers.precision import Precision, on_cpu
 from jaxretro.progress import progress_bar
+from jaxretro.settings import parse
 from jaxretro.simulator import Simulator
 from jaxretro.training.auto_precision import choose_precision
-from jaxretro.training.config import TrainConfig
+from jaxretro.training.config import TrainConfig, as_config
 from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.ledger import Ledger
 from jaxretro.training.mesh import SAMPLES, describe_mesh, to_host
 from jaxretro.training.optimizer import named_moments
 from jaxretro.training.plan import Plan, make_plan
-from jaxretro.training.run_folder import RunFolder, Snapshot
+from jaxretro.training.run_folder import RunFolder, Snapshot, read_record
 from jaxretro.training.signals import StopRequest, exit_as_for
 from jaxretro.training.step import Trainer, TrainState
+from jaxretro.training.trackers import require_trackers
+from jaxretro.training.validation import validate
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import with_arrays
 
@@ -55,16 +60,26 @@ def train(
         sim: the simulator to start from; it is left as it was.
         data: trajectories, such as `open_well` gives.
         config: a `TrainConfig`, or a mapping of its settings.
-        validation: trajectories on which to report the loss.
+        validation: trajectories on which to report the loss, and the scores of a few rollouts.
         out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
             With one, SIGTERM and Ctrl-C save before they exit.
     """
-    plan = make_plan(sim, data, config, validation)
+    plan = make_plan(sim, data, _for_folder(as_config(config), None if out is None else Path(out)), validation)
     cache_compilations()
     context = nullcontext() if out is None else RunFolder(Path(out), plan.config, sim, plan.sim, data)
     with context as folder, naming_remedies(_REMEDIES):
         # From the host, so that the result is tied to no mesh.
         return jax.device_put(_train(plan, folder))
+
+
+def _for_folder(config: TrainConfig, out: Path | None) -> TrainConfig:
+    require_trackers(config)
+    if out is None:
+        if config.tensorboard or config.wandb or config.cache is True:
+            raise InputError("tensorboard, wandb and cache=true write into the run folder; name one with out=")
+    elif config.augment is None and saved_steps(out) and (record := read_record(out)):
+        return dataclasses.replace(config, augment=parse(Augment, record["augment"], out))  # type: ignore[arg-type]
+    return config
 
 
 def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
@@ -77,6 +92,10 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     earlier = folder.begin(sim) if folder else []
     if done == config.steps:
         return sim
+    cache = config.cache if isinstance(config.cache, Path) else folder and folder.path / "latents"
+    if cache and plan.wants_cache:
+        plan.windows.cache = LatentCache(cache, plan.limited(sim))
+        plan.windows.cache.fill(plan.windows.trajectories)
     trainer = plan.trainer(sim)
     moments = folder.read_moments(named_moments(trainer.state_shapes.optimizer)) if folder and done else None
     state = trainer.initial_state(sim, done, moments)
@@ -114,12 +133,11 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
         try:
             for step, batch in zip(steps, plan.batches(range(steps.start - 1, config.steps)), strict=True):
                 state, metrics = trainer.step(state, batch)
-                due = plan.held_out is not None and (step == config.steps or step % config.validate_every == 0)
-                validation_loss = None
+                validation: dict[str, float] = {}
                 try:
-                    validation_loss = _validate(plan, trainer, state, step) if due else None
+                    validation = validate(plan, trainer, state, step)
                 finally:  # the step is done, and gets its line even if validation cannot read a frame
-                    best = ledger.add(step, metrics, validation_loss, trainer.largest(stop.signal))
+                    best = ledger.add(step, metrics, validation, trainer.largest(stop.signal))
                 if (best or step % config.save_every == 0) and step < config.steps:
                     ledger.propose(lambda state=state: _snapshot(trainer, state))  # type: ignore[misc]
                 ledger.settle(leaving=_STEPS_IN_FLIGHT)
@@ -140,11 +158,3 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
 def _snapshot(trainer: Trainer, state: TrainState) -> Snapshot:
     weights, moments = jax.tree.map(to_host, (trainer.frozen | state.parameters, named_moments(state.optimizer)))
     return Snapshot(int(state.step), with_arrays(trainer.skeleton, weights), moments)
-
-
-def _validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> float:
-    """The loss without dropout, on the same windows and draws every time."""
-    loss, chosen = dataclasses.replace(plan.loss, training=False), enumerate(plan.validation_batches())
-    mean = float(np.mean([trainer.mean_loss(loss, state, batch, index) for index, batch in chosen]))
-    log.info("Step %d: validation loss %.5g", step, mean)
-    return mean

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key
 
+from jaxretro.data.windows import Batch, Tied
 from jaxretro.members import MEMBERS, join_chunks, map_members, member_shards
 from jaxretro.scores.crps import fair_crps
-from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.simulator import Prediction, Simulator
 
 Forecast = Float[Array, "member batch time *space channel"]
 Frames = Float[Array, "batch time *space channel"]
@@ -54,12 +55,13 @@ class WindowLoss:
     members: int
     training: bool = True
 
-    def __call__(self, sim: Simulator, batch: Observation, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
+    def __call__(self, sim: Simulator, batch: Batch, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
+        sim, window = (sim.tied(batch.tie), batch.window) if isinstance(batch, Tied) else (sim, batch)
         noise_keys, other_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
 
         def predict(members: int, _: None) -> Prediction:
             noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
-            return sim.predict(batch, noise, other_keys, self.training)
+            return sim.predict(window, noise, other_keys, self.training)
 
         chunks = map_members(predict, self.members // member_shards(), None, sim.limits)
         forecast = join_chunks(chunks.forecast)

@@ -1,6 +1,6 @@
-"""AdamW with one rate for the backbone and one for new weights, and the schedules that scale both."""
+"""The optimiser, with one rate for the backbone and one for new weights, and the schedules that scale both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,16 +18,22 @@ from jaxretro.weights import Arrays, Group, named_arrays
 def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:
     """At the peak rates. The step applies `rate_factor` itself, so that skipping one shifts no schedule."""
 
-    def adamw(rate: float) -> optax.GradientTransformation:
-        return optax.adamw(rate, *config.betas, eps=config.eps, weight_decay=config.weight_decay)
+    def at(rate: float) -> optax.GradientTransformation:
+        eps = {} if config.optimizer == "lion" else {"eps": config.eps}
+        return getattr(optax, config.optimizer)(rate, *config.betas, weight_decay=config.weight_decay, **eps)
 
-    rates = {"backbone": adamw(config.backbone_rate), "new": adamw(config.noise_rate)}
+    rates = {"backbone": at(config.backbone_rate), "new": at(config.noise_rate)}
     return optax.multi_transform(rates, dict(groups))
 
 
-def groups_for_data(given: Simulator, adapted: Simulator, trajectory: Trajectory) -> dict[str, Group]:
-    """Weights that the data never uses are frozen, and those that adapting to it has reshaped count as new."""
-    before, idle = named_arrays(given), adapted.idle(trajectory)
+def groups_for_data(
+    given: Simulator, adapted: Simulator, kinds: Sequence[tuple[Simulator, Trajectory]]
+) -> dict[str, Group]:
+    """Weights that the data never uses are frozen, and those that adapting to it has reshaped count as new.
+
+    `kinds` has a trajectory of each kind of batch, with the simulator as bound to it.
+    """
+    before, idle = named_arrays(given), tuple(set.intersection(*(set(sim.idle(each)) for sim, each in kinds)))
     groups: dict[str, Group] = {}
     for name, array in named_arrays(adapted).items():
         if name.startswith(idle):

@@ -5,9 +5,9 @@ import json
 import math
 import os
 import shutil
-import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,17 +21,22 @@ from jaxretro.settings import read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.hosts import decided_by_first, is_first
+from jaxretro.training.trackers import Tracker, open_trackers
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Arrays, named_arrays, parameter_groups
+from jaxretro.weights import Arrays, checksum, named_arrays, parameter_groups
 
 Line = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
-# These change no result, so a run may resume with other values. Checksums stand in for the two paths.
-_FREE_SETTINGS = {"accumulation", "fsdp", "remat", "member_chunk", "frame_chunk", "checkpoint", "data"}
-_FREE_SETTINGS |= {"keep", "save_every", "validate_every", "validation_batches"}
+# These change no result, so a run may resume with other values. Checksums stand in for the paths.
+_FREE_SETTINGS = {"accumulation", "fsdp", "remat", "member_chunk", "frame_chunk", "cache"}
+_FREE_SETTINGS |= {"checkpoint", "autoencoder", "data", "keep", "save_every", "tensorboard", "wandb"}
+_FREE_SETTINGS |= {"validate_every", "validation_batches"}
+_FREE_SETTINGS |= {"rollout_every", "rollout_trajectories", "rollout_steps", "rollout_members"}
+# What runs did before a setting existed, where that is not its default.
+_UNRECORDED = {"augment": "none"}
 
 
 class Snapshot(NamedTuple):
@@ -59,14 +64,17 @@ class RunFolder:
         self._lock = filelock.FileLock(path / _LOCK, blocking=False)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._trackers: list[Tracker] = []
+        self._open = ExitStack()
 
     def __enter__(self) -> Self:
         self.step = decided_by_first(self._claim)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *failure: Any) -> None:
         try:
             self._writer.shutdown()
+            self._open.__exit__(*failure)
         finally:
             self._lock.release()
 
@@ -84,6 +92,8 @@ class RunFolder:
                 file.seek(0)
                 file.truncate(sum(len(file.readline()) for _ in range(self.step)))
             self._prune()
+            if self.step < self.config.steps:
+                self._trackers = open_trackers(self.config, self.path, self.record, self.step, self._open)
         return read_metrics(self.path, self.step)
 
     def log(self, line: Mapping[str, float]) -> None:
@@ -93,6 +103,8 @@ class RunFolder:
             finite = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN
             with (self.path / METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite) + "\n")
+            for track in self._trackers:
+                track(line)
 
     def save(self, snapshot: Snapshot) -> None:
         """Returns at once, and writes in the background."""
@@ -111,7 +123,7 @@ class RunFolder:
 
     def _claim(self) -> int:
         entries = [entry.name for entry in self.path.glob("*") if not entry.name.startswith((_LOCK, PARTIAL_PREFIX))]
-        if (self.path.is_file() or entries) and "start_checksum" not in self._stored_record():
+        if (self.path.is_file() or entries) and "start_checksum" not in read_record(self.path):
             require_free(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -142,7 +154,7 @@ class RunFolder:
 
     def load_latest(self) -> Simulator:
         """The simulator to resume from, if the folder's run is the one that was asked for."""
-        stored = self._stored_record()
+        stored = read_record(self.path)
         other = {"start_checksum": _OTHER_START, "data_checksum": "it was given other data"}
         differences = [
             other.get(key, f"its {key} is {stored.get(key)}, not {value}")
@@ -156,8 +168,10 @@ class RunFolder:
         reasons = "; ".join(differences or [_OTHER_START])
         raise InputError(f"{self.path} holds another run: {reasons}. Choose a new folder")
 
-    def _stored_record(self) -> dict[str, Any]:
-        return read_yaml(self.path / "config.yaml") if (self.path / "config.yaml").is_file() else {}
+
+def read_record(run: Path) -> dict[str, Any]:
+    """A run's settings and checksums; empty for a folder that has none."""
+    return _UNRECORDED | read_yaml(run / "config.yaml") if (run / "config.yaml").is_file() else {}
 
 
 def read_metrics(run: Path, steps: int) -> list[Line]:
@@ -169,17 +183,12 @@ def read_metrics(run: Path, steps: int) -> list[Line]:
 
 
 def _checksum_weights(sim: Simulator) -> str:
-    groups, checksum = parameter_groups(sim), 0
-    for name, array in sorted(named_arrays(sim).items()):
-        values = np.ascontiguousarray(array)
-        # Of a fresh noise branch only the signs: its last bits may depend on the kind of device that drew it.
-        checksum = zlib.crc32((values > 0 if groups.get(name) == "new" else values).data, checksum)
-    return f"{checksum:08x}"
+    groups, arrays = parameter_groups(sim), sorted(named_arrays(sim).items())
+    # Of a fresh noise branch only the signs: its last bits may depend on the kind of device that drew it.
+    return checksum(np.asarray(array) > 0 if groups.get(name) == "new" else array for name, array in arrays)
 
 
 def _checksum_data(data: Sequence[Trajectory]) -> str:
     """Of the trajectories' shapes and two frames: enough to tell datasets apart, wherever they are moved."""
-    checksum = zlib.crc32(np.array([trajectory.shape for trajectory in data], np.int64).data)
-    for trajectory in (data[0], data[-1]):
-        checksum = zlib.crc32(np.ascontiguousarray(trajectory[-1:].fields).data, checksum)
-    return f"{checksum:08x}"
+    shapes = np.array([length for trajectory in data for length in trajectory.shape], np.int64)
+    return checksum([shapes, data[0][-1:].fields, data[-1][-1:].fields])

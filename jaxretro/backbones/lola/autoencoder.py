@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key
 
 from jaxretro.backbones.lola.config import AutoencoderConfig, Saturation
 from jaxretro.layers.attention import attend
+from jaxretro.layers.dropout import dropout
 from jaxretro.layers.linear import Conv, Linear
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
 from jaxretro.layers.precision import Precise
+from jaxretro.layers.stack import rematerialised
 
 SATURATIONS: dict[Saturation, Callable[[Array], Array]] = {
     "softclip2": lambda z: z * jax.lax.rsqrt(1 + (z / 5) ** 2),
@@ -24,6 +28,14 @@ SATURATIONS: dict[Saturation, Callable[[Array], Array]] = {
     "rmsnorm": rms_normalise,
     None: lambda z: z,
 }
+
+
+class Dropout(NamedTuple):
+    rate: float
+    keys: Key[Array, " frame"]
+
+    def at(self, number: int) -> "Dropout":
+        return Dropout(self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.keys, number))
 
 
 class PixelAttention(Precise):
@@ -47,11 +59,14 @@ class ResidualBlock(nnx.Module):
         self.expand = conv(width, config.ffn_factor * width)
         self.contract = conv(config.ffn_factor * width, width, scale=0.01)
 
-    def __call__(self, x: Float[Array, "frame *space width"]) -> Float[Array, "frame *space width"]:
+    def __call__(
+        self, x: Float[Array, "frame *space width"], drop: Dropout | None
+    ) -> Float[Array, "frame *space width"]:
         y = standardise(x, self.eps[...], ddof=1)
         if self.attention is not None:
             y = y + self.attention(y)
-        return x + self.contract(jax.nn.silu(self.expand(y)))
+        y = jax.nn.silu(self.expand(y))
+        return x + self.contract(y if drop is None else dropout(y, *drop))
 
 
 class Level(nnx.Module):
@@ -62,9 +77,11 @@ class Level(nnx.Module):
         # Not scanned: inside a scan, XLA's CPU backend differentiates convolutions very slowly.
         self.blocks = nnx.List([ResidualBlock(config, level, axes, rngs) for _ in range(config.blocks[level])])
 
-    def __call__(self, x: Float[Array, "frame *space width"]) -> Float[Array, "frame *space width"]:
-        for block in self.blocks:
-            x = block(x)
+    def __call__(
+        self, x: Float[Array, "frame *space width"], drop: Dropout | None
+    ) -> Float[Array, "frame *space width"]:
+        for number, block in enumerate(self.blocks):
+            x = block(x, None) if drop is None else rematerialised(partial(block, drop=drop.at(number)))(x)
         return x
 
 
@@ -79,19 +96,32 @@ class Autoencoder(nnx.Module):
         self.decoder: nnx.List[Level] = nnx.List([])
         for level, width in enumerate(config.widths):
             finer = 2**axes * config.widths[level - 1] if level else channels
-            self.encoder.append(Level(config, level, axes, conv(finer, width, sensitive=level == 0), rngs))
-            self.decoder.append(Level(config, level, axes, conv(width, finer, sensitive=level == 0), rngs))
-        self.to_latent = conv(config.widths[-1], config.latent_channels, sensitive=True)
-        self.from_latent = conv(config.latent_channels, config.widths[-1], sensitive=True)
+            for levels, sizes in [(self.encoder, (finer, width)), (self.decoder, (width, finer))]:
+                link = _near_identity(conv(*sizes)) if level else conv(*sizes, sensitive=True)
+                levels.append(Level(config, level, axes, link, rngs))
+        self.to_latent = _near_identity(conv(config.widths[-1], config.latent_channels, sensitive=True))
+        self.from_latent = _near_identity(conv(config.latent_channels, config.widths[-1], sensitive=True))
 
-    def encode(self, x: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
+    def encode(
+        self, x: Float[Array, "frame ... channel"], drop: Dropout | None = None
+    ) -> Float[Array, "frame ... latent"]:
         for index, level in enumerate(self.encoder):
-            x = level(level.link(fold(x, self.cell) if index else x))
+            x = level(level.link(fold(x, self.cell) if index else x), drop and drop.at(index))
         return SATURATIONS[self.saturation](self.to_latent(x))
 
-    def decode(self, z: Float[Array, "frame ... latent"]) -> Float[Array, "frame ... channel"]:
+    def decode(
+        self, z: Float[Array, "frame ... latent"], drop: Dropout | None = None
+    ) -> Float[Array, "frame ... channel"]:
         x = self.from_latent(z)
         for index, level in reversed(list(enumerate(self.decoder))):
-            x = level.link(level(x))
+            x = level.link(level(x, drop and drop.at(index)))
             x = unfold(x, self.cell) if index else x
         return x
+
+
+def _near_identity(conv: Conv) -> Conv:
+    """Upstream's start for the links: each output copies one input, so that a deep untrained stack passes a signal."""
+    *taps, inputs, outputs = conv.kernel.shape
+    diagonal = (*(size // 2 for size in taps), np.arange(outputs) % inputs, np.arange(outputs))
+    conv.kernel = nnx.Param((0.01 * conv.kernel[...]).at[diagonal].add(1))
+    return conv

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxretro.binding import Channel
 from jaxretro.settings import settings
 
+Rate = Annotated[float, Field(ge=0, lt=1)]
 Saturation = Literal["softclip2", "softclip", "tanh", "arcsinh", "rmsnorm"] | None
 
 
@@ -33,6 +35,17 @@ class AutoencoderConfig:
 
 
 @settings
+class ReconstructionConfig:
+    """An autoencoder in training. `space_axes` and `channels`, with their scales, default to the data's."""
+
+    autoencoder: AutoencoderConfig
+    space_axes: Annotated[int, Field(ge=1, le=3)] | None = None
+    channels: tuple[Channel, ...] = ()
+    dropout: Rate = 0.05
+    latent_noise: NonNegativeFloat = 0.0
+
+
+@settings
 class TransformerConfig:
     """`patch` has one entry for time and one for each space axis."""
 
@@ -44,7 +57,7 @@ class TransformerConfig:
     ffn_factor: PositiveInt = 4
     qk_norm: bool = True
     rope: bool = True
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    dropout: Rate = 0.05
 
     def __post_init__(self) -> None:
         if self.width % 2 or self.width % (self.heads * (2 if self.rope else 1)):
@@ -56,10 +69,10 @@ class LabelConfig:
     """A label is these constant scalars, then two boundary codes per axis.
 
     `scalars` gives their names in any case, or only their number for a run that recorded no names; they are then taken
-    in the data's order. Those named in `logged` enter as natural logarithms.
+    in the data's order. A new model may ask for `all` of its data's. Those in `logged` enter as natural logarithms.
     """
 
-    scalars: tuple[str, ...] | NonNegativeInt = ()
+    scalars: tuple[str, ...] | NonNegativeInt | Literal["all"] = ()
     logged: tuple[str, ...] = ()
 
 
@@ -100,3 +113,30 @@ class LolaConfig:
             return 0
         scalars = self.label.scalars
         return (scalars if isinstance(scalars, int) else len(scalars)) + 2 * self.space_axes
+
+
+@settings
+class DiffusionConfig:
+    """The noise levels, and the sampler's `steps`, of one network call each, and `order`."""
+
+    schedule: Literal["log_logit", "log_linear"] = "log_logit"
+    sigma_min: PositiveFloat = 1e-3
+    sigma_max: PositiveFloat = 1e3
+    scale: PositiveFloat = 1.0
+    shift: float = 0.0
+    steps: Annotated[int, Field(ge=1, le=1024)] = 16
+    order: Annotated[int, Field(ge=1, le=4)] = 3
+
+    def __post_init__(self) -> None:
+        if self.sigma_min >= self.sigma_max:
+            raise ValueError(f"sigma_min ({self.sigma_min}) must be below sigma_max ({self.sigma_max})")
+
+
+@settings
+class LolaDiffusionConfig(LolaConfig):
+    diffusion: DiffusionConfig = DiffusionConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.transformer.embedding % 2:
+            raise ValueError(f"diffusion needs an even embedding; got {self.transformer.embedding}")

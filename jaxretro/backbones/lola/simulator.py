@@ -1,29 +1,35 @@
 """Lola behind the `Simulator` interface: masks, windowed rollout and training windows."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange, repeat
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float, Key, PyTree
 
 from jaxretro.backbones.lola.autoencoder import Autoencoder
 from jaxretro.backbones.lola.config import LolaConfig
+from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
 from jaxretro.backbones.lola.label import read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
-from jaxretro.binding import Binding, Channel
-from jaxretro.data.statistics import standardising_binding
-from jaxretro.errors import InputError, by
+from jaxretro.binding import Binding
+from jaxretro.errors import InputError
 from jaxretro.layers.chunks import map_frames
 from jaxretro.members import member_keys
-from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.simulator import Encoded, Observation, Prediction, Simulator
 from jaxretro.trajectory import Trajectory
+from jaxretro.weights import Arrays, named_arrays, with_arrays
+
+_AUTOENCODER = "autoencoder."
 
 
 class Lola(Simulator):
     family = "lola"
+    denoises: ClassVar[bool] = False
 
     def __init__(self, config: LolaConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(
@@ -38,13 +44,42 @@ class Lola(Simulator):
             Autoencoder(config.autoencoder, channels, config.space_axes, rngs) if config.autoencoder else None
         )
         latent_channels = config.autoencoder.latent_channels if config.autoencoder else channels
-        self.transformer = Transformer(config.transformer, latent_channels, config.label_features, rngs)
+        self.transformer = Transformer(config.transformer, latent_channels, config.label_features, self.denoises, rngs)
 
     @classmethod
-    def for_data(cls, config: LolaConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Lola":
-        channels = standardising_binding(data).channels
-        binding = Binding(channels=tuple(Channel(name=each.name, mean=each.mean, std=each.std) for each in channels))
-        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
+    def for_data(
+        cls, config: LolaConfig, data: Sequence[Trajectory], key: Key[Array, ""], autoencoder: Any = None
+    ) -> "Lola":
+        """`autoencoder` is a trained one, or a Lola that holds one. It brings its fields and scales."""
+        if config.label and config.label.scalars == "all":
+            label = dataclasses.replace(config.label, scalars=tuple(data[0].scalars))
+            config = dataclasses.replace(config, label=label)
+        if autoencoder is None:
+            if config.autoencoder:
+                raise InputError("a Lola does not train its autoencoder; give a trained one, with autoencoder=")
+            return cls.around({}, config, scaling_binding(data), key)
+        if getattr(autoencoder, "autoencoder", None) is None:
+            raise InputError(f"autoencoder= names a {autoencoder.family} checkpoint that holds no autoencoder")
+        if (axes := autoencoder.config.space_axes) != config.space_axes:
+            raise InputError(f"the autoencoder has {axes} space axes, so the patch needs {axes + 1} entries")
+        trained = {name: x for name, x in named_arrays(autoencoder).items() if name.startswith(_AUTOENCODER)}
+        config = dataclasses.replace(config, autoencoder=autoencoder.config.autoencoder)
+        return cls.around(trained, config, Binding(channels=autoencoder.binding.channels), key)
+
+    @classmethod
+    def around(cls, trained: Arrays, config: LolaConfig, binding: Binding, key: Key[Array, ""]) -> "Lola":
+        """With these weights, and the others drawn afresh."""
+
+        def fresh(key: Array) -> Arrays:
+            arrays = named_arrays(cls(config, binding, nnx.Rngs(key)))
+            return {name: array for name, array in arrays.items() if name not in trained}
+
+        return with_arrays(jax.eval_shape(lambda: cls(config, binding, nnx.Rngs(0))), trained | jax.jit(fresh)(key))
+
+    @property
+    def encoder(self) -> tuple[tuple[str, ...], object] | None:
+        prefixes = f"{_AUTOENCODER}encoder.", f"{_AUTOENCODER}to_latent."
+        return None if self.autoencoder is None else (prefixes, self.config.autoencoder)
 
     @property
     def deterministic_objective(self) -> str:
@@ -55,16 +90,11 @@ class Lola(Simulator):
 
     def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, " feature"] | None:
         reduction = self.config.autoencoder.reduction if self.config.autoencoder else 1
-        cell = [reduction * size for size in self.config.transformer.patch[1:]]
-        if len(trajectory.grid) != len(cell) or np.mod(trajectory.grid, cell).any():
-            raise InputError(
-                f"{trajectory.source} has a {by(trajectory.grid)} grid, "
-                f"but this simulator needs {len(cell)} axes that are multiples of {by(cell)}"
-            )
+        require_multiples(trajectory, [reduction * size for size in self.config.transformer.patch[1:]])
         return None if self.config.label is None else read_label(self.config.label, trajectory)
 
     def encode(self, history: Observation) -> tuple[Tables, Float[Array, "context *space latent"]]:
-        state = self._to_latent(history.fields)
+        state = self.to_latent(history.fields)
         label = None if history.conditions is None else history.conditions[None]
         return self.transformer.tables((self.config.window, *state.shape[1:-1]), label), state
 
@@ -72,13 +102,23 @@ class Lola(Simulator):
         self,
         context: Tables,
         state: Float[Array, "member context *space latent"],
-        noise: Float[Array, "member noise"] | None,
+        noise: PyTree,
     ) -> tuple[Float[Array, "member context *space latent"], Float[Array, "member new *space latent"]]:
         known = self.config.context
         window = jnp.pad(state, [(0, 0), (0, self.frames_per_call)] + [(0, 0)] * (state.ndim - 2))
         given = jnp.arange(self.config.window) < known
-        window = self.transformer(window, given[None], context, self.embed_noise(noise))
+        window = self.complete(context, window, given[None], noise)
         return window[:, -known:], window[:, known:]
+
+    def complete(
+        self,
+        tables: Tables,
+        window: Float[Array, "batch time *space latent"],
+        given: Bool[Array, "#batch time"],
+        noise: PyTree,
+    ) -> Float[Array, "batch time *space latent"]:
+        """Predicts a window in which the frames that are not given are zeros."""
+        return self.transformer(window, given, tables, self.embed_noise(noise))
 
     def decode(self, context: Tables, frames: Float[Array, "frame ... latent"]) -> Float[Array, "frame ... channel"]:
         return self.binding.denormalise(frames if self.autoencoder is None else self.autoencoder.decode(frames))
@@ -90,8 +130,7 @@ class Lola(Simulator):
         keys: Key[Array, " batch"],
         training: bool,
     ) -> Prediction:
-        latents = self._to_latent(rearrange(window.fields, "batch time ... -> (batch time) ..."))
-        latents = rearrange(latents, "(batch time) ... -> batch time ...", batch=len(keys))
+        latents = self.window_latents(window)
         mask_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         given = jax.vmap(self.draw_mask)(mask_keys)
         return self.fill_in(latents, given, window.conditions, noise, dropout_keys if training else None)
@@ -114,11 +153,11 @@ class Lola(Simulator):
         if label is not None:
             tables = tables._replace(modulation=jnp.tile(tables.modulation, (1, 1, members, 1)))
         forecast = self.transformer(
-            per_member(latents),
+            per_member(jnp.where(jnp.expand_dims(given, range(2, latents.ndim)), latents, 0)),
             per_member(given),
             tables,
             self.embed_noise(None if noise is None else rearrange(noise, "batch member n -> (member batch) n")),
-            None if dropout_keys is None else self._keys_per_block(dropout_keys, members),
+            None if dropout_keys is None else self.keys_per_block(dropout_keys, members),
         )
         # As upstream: the CRPS leaves the given frames out, while the deterministic loss counts them.
         weights = ~given if self.is_probabilistic else jnp.ones_like(given)
@@ -135,11 +174,17 @@ class Lola(Simulator):
         first = jnp.arange(window) < mask.least + extra % (window - mask.least)
         return jnp.where(jax.random.bernoulli(side_key, mask.forward), first, first[::-1])
 
-    def _to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
+    def window_latents(self, window: Observation) -> Float[Array, "batch time ... latent"]:
+        if isinstance(window, Encoded):
+            return jnp.asarray(window.fields)
+        latents = self.to_latent(jnp.reshape(window.fields, (-1, *window.fields.shape[2:])))
+        return latents.reshape(*window.fields.shape[:2], *latents.shape[1:])
+
+    def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         fields = self.binding.normalise(fields)
         return fields if self.autoencoder is None else map_frames(self.autoencoder.encode, fields)
 
-    def _keys_per_block(self, keys: Key[Array, " batch"], members: int) -> Key[Array, "block members_by_batch"]:
+    def keys_per_block(self, keys: Key[Array, " batch"], members: int) -> Key[Array, "block members_by_batch"]:
         blocks = self.config.transformer.blocks
         fold_in = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (None, 0))
         return fold_in(member_keys(keys, members).ravel(), jnp.arange(blocks))

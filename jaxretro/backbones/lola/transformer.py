@@ -16,7 +16,7 @@ from jaxretro.layers.dropout import dropout
 from jaxretro.layers.linear import Linear, Mlp
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
-from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding
+from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding, sine_frequencies
 from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import scan_blocks, stack
 from jaxretro.noise import HEAD_SCALE, Modulation, apply_heads
@@ -73,11 +73,15 @@ class LabelModulation(nnx.Module):
         def head(rngs: nnx.Rngs) -> Mlp:
             return Mlp(config.embedding, config.embedding, PARTS * config.width, rngs, output_scale=HEAD_SCALE)
 
-        self.embedding = Mlp(features, config.embedding, config.embedding, rngs)
+        self.embedding = Mlp(features, config.embedding, config.embedding, rngs) if features else None
         self.heads = stack(head, config.blocks, rngs)
 
-    def __call__(self, label: Float[Array, "batch feature"]) -> Float[Array, "block part batch width"]:
-        return apply_heads(self.heads, self.embedding(label), PARTS)
+    def __call__(
+        self, label: Float[Array, "#batch feature"] | None, level: Float[Array, "batch embedding"] | None
+    ) -> Float[Array, "block part batch width"]:
+        """`level` is diffusion's embedded noise level."""
+        embedding = 0 if self.embedding is None or label is None else self.embedding(label)
+        return apply_heads(self.heads, jnp.add(embedding, 0 if level is None else level), PARTS)
 
 
 class ConstantModulation(nnx.Module):
@@ -86,29 +90,38 @@ class ConstantModulation(nnx.Module):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.values = nnx.Param(HEAD_SCALE * rngs.params.normal((config.blocks, PARTS, config.width), jnp.float32))
 
-    def __call__(self, label: None) -> Float[Array, "block part 1 width"]:
+    def __call__(self, label: None, level: None) -> Float[Array, "block part 1 width"]:
         return self.values[...][:, :, None]
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: TransformerConfig, channels: int, label_features: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: TransformerConfig, channels: int, label_features: int, denoises: bool, rngs: nnx.Rngs
+    ) -> None:
         axes, features, pairs = len(config.patch), channels * math.prod(config.patch), config.width // 2
         self.config = config
         self.embed = Linear(2 * features, config.width, rngs, sensitive=True)
-        self.frequencies = nnx.Variable(1000.0 ** -jnp.linspace(0, 1, pairs, dtype=jnp.float32))
+        self.frequencies = nnx.Variable(sine_frequencies(config.width))
         self.embed_positions = Linear(axes * config.width, config.width, rngs, sensitive=True)
         directions = rngs.params.normal((config.blocks, axes, pairs), jnp.float32)
         rates = 100.0 ** -rngs.params.uniform((config.blocks, 1, pairs), jnp.float32)
         rates /= jnp.linalg.norm(directions, axis=1, keepdims=True)
         self.rotary = nnx.Param(rates * directions) if config.rope else None
         self.label: nnx.Module = (
-            LabelModulation(config, label_features, rngs) if label_features else ConstantModulation(config, rngs)
+            LabelModulation(config, label_features, rngs)
+            if label_features or denoises
+            else ConstantModulation(config, rngs)
         )
         self.noise = Modulation(config.width, PARTS, hidden=config.embedding, blocks=config.blocks)
         self.blocks = stack(lambda rngs: Block(config, rngs), config.blocks, rngs)
         self.project = Linear(config.width, features, rngs, sensitive=True)
 
-    def tables(self, window_shape: tuple[int, ...], label: Float[Array, "batch feature"] | None) -> Tables:
+    def tables(
+        self,
+        window_shape: tuple[int, ...],
+        label: Float[Array, "#batch feature"] | None,
+        level: Float[Array, "batch embedding"] | None = None,
+    ) -> Tables:
         """`window_shape` is `(time, *space)`."""
         coordinates = grid_coordinates(tuple(n // p for n, p in zip(window_shape, self.config.patch, strict=True)))
         positions = self.embed_positions(
@@ -119,7 +132,7 @@ class Transformer(nnx.Module):
             angles = jnp.einsum("ta,bap->btp", coordinates, self.rotary[...], precision=lax.Precision.HIGHEST)
             angles = rearrange(angles, "block token (head pair) -> block token head pair", head=self.config.heads)
             rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
-        return Tables(positions, rotation, self.label(label))  # type: ignore[operator]
+        return Tables(positions, rotation, self.label(label, level))  # type: ignore[operator]
 
     def __call__(
         self,
@@ -129,9 +142,9 @@ class Transformer(nnx.Module):
         noise_embedding: Float[Array, "batch embedding"] | None = None,
         dropout_keys: Key[Array, "block batch"] | None = None,
     ) -> Float[Array, "batch time *space channel"]:
-        """Predicts every frame of the window from those that are `given`."""
+        """Predicts every frame of the window, in which those that are not `given` are zeros or noisy."""
         mask = jnp.broadcast_to(jnp.expand_dims(given, range(2, window.ndim)), window.shape)
-        patches = fold(jnp.concatenate([jnp.where(mask, window, 0), mask], axis=-1), self.config.patch)
+        patches = fold(jnp.concatenate([window, mask], axis=-1), self.config.patch)
         skip = self.embed(patches.reshape(len(window), -1, patches.shape[-1]))
 
         def apply(x: Array, inputs: tuple[Block, Array, Array | None, Array | None]) -> Array:

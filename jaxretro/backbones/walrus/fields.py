@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxretro.backbones.walrus.config import DatasetConfig, WalrusConfig
 from jaxretro.binding import Binding, Channel, Transform
+from jaxretro.components import components, find_tensors
 from jaxretro.errors import InputError, listing
 from jaxretro.trajectory import Statistics, Trajectory
 
@@ -25,24 +26,17 @@ class Field(NamedTuple):
 
 
 def group_fields(names: Sequence[str], trajectory: Trajectory) -> list[Field]:
-    axes = tuple(trajectory.coordinates) or tuple("xyz"[: len(trajectory.grid)])
+    axes = trajectory.axes
     inflated = len(axes) < 3 and not _CURVILINEAR_AXES & set(axes)
     own, full = (tuple("xyz"[: len(axes)]), tuple("xyz")) if inflated else (axes, axes)
     fields: dict[str, Field] = {}
-    for base, order in itertools.product(names, (1, 2)):
-        if base.endswith(ending := "_" + axes[0] * order):
-            base = base.removesuffix(ending)
-            components = dict(zip(_components(base, axes, order), _components(base, own, order), strict=True))
-            if set(components) <= set(names):
-                present = {components.get(name, name) for name in names}
-                zeros = [name for name in _components(base, full, order) if name not in present]
-                fields |= dict.fromkeys(components, Field(base, components, tuple(zeros)))
+    for base, order in find_tensors(names, axes):
+        rows = dict(zip(components(base, axes, order), components(base, own, order), strict=True))
+        present = {rows.get(name, name) for name in names}
+        zeros = [name for name in components(base, full, order) if name not in present]
+        fields |= dict.fromkeys(rows, Field(base, rows, tuple(zeros)))
     ordered = (fields.get(name, Field(name, {name: name})) for name in names)
     return list({tuple(field.components): field for field in ordered}.values())
-
-
-def _components(base: str, axes: tuple[str, ...], order: int) -> list[str]:
-    return [f"{base}_{''.join(index)}" for index in itertools.product(axes, repeat=order)]
 
 
 def row_names(config: WalrusConfig, channels: Sequence[Channel], trajectory: Trajectory) -> tuple[list[str], list[str]]:

@@ -21,9 +21,8 @@ from jaxretro.backbones.walrus.scales import Frames, read_scales, root_mean_squa
 from jaxretro.binding import Binding
 from jaxretro.data.statistics import training_statistics
 from jaxretro.errors import InputError, listing
-from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.simulator import Observation, Prediction, Simulator, Tie
 from jaxretro.trajectory import Statistics, Trajectory
-from jaxretro.weights import copied
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +59,9 @@ class Walrus(Simulator):
 
     @classmethod
     def for_data(cls, config: WalrusConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
-        binding = bind_fields(config, data[0], 1, _statistics(config, data))
-        config = _with_fields(config, _unknown_fields(config, binding, data[0]))
+        kinds = _kinds(config, data)
+        binding = bind_fields(config, data[0], 1, _statistics(config, data)) if len(kinds) == 1 else Binding()
+        config = _with_fields(config, _unknown_fields(config, kinds))
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     def bind(self, trajectory: Trajectory) -> "Walrus":
@@ -71,12 +71,21 @@ class Walrus(Simulator):
             trajectory, trajectory.dataset.statistics if self.config.normalisation == "dataset" else None
         )
 
+    def tied(self, tie: Tie) -> "Walrus":
+        sim = super().tied(tie)
+        sim.config = sim.network.config = dataclasses.replace(self.config, history=tie.history_length)
+        return sim
+
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
-        first = data[0]
-        if self.binding.matches(first):
+        """A mixture of datasets with different fields leaves it a foundation model, tied to none of them."""
+        kinds = _kinds(self.config, data)
+        if len(kinds) > 1:
+            sim = self.tied(Tie(Binding(time_stride=self.time_stride), self.history_length))
+        elif self.binding.matches(data[0]):
             return self
-        sim = self._bound(first, _statistics(self.config, data))
-        if unknown := _unknown_fields(sim.config, sim.binding, first):
+        else:
+            sim = self._bound(data[0], _statistics(self.config, data))
+        if unknown := _unknown_fields(sim.config, kinds):
             log.info("New rows for fields that the checkpoint has never seen: %s", listing(unknown, len(unknown)))
             sim.config = sim.network.config = _with_fields(sim.config, unknown)
             rngs = nnx.Rngs(key)
@@ -169,15 +178,11 @@ class Walrus(Simulator):
         return self.config.unscored_frames if self.config.unscored_frames < self.history_length else 0
 
     def _bound(self, trajectory: Trajectory, statistics: Statistics | None) -> "Walrus":
-        sim = copied(self)
-        sim.binding = bind_fields(self.config, trajectory, self.time_stride, statistics)
-        for channel in sim.binding.channels + sim.binding.constants:
+        binding = bind_fields(self.config, trajectory, self.time_stride, statistics)
+        for channel in binding.channels + binding.constants:
             if channel.transform != "identity":
                 log.info("As in the checkpoint's training, the network sees %s(%s)", channel.transform, channel.name)
-        if history := find_dataset(self.config, trajectory).history:
-            sim.config = sim.network.config = dataclasses.replace(self.config, history=history)
-            sim.history_length, sim.window_length = history, history + 1
-        return sim
+        return self.tied(Tie(binding, find_dataset(self.config, trajectory).history or self.history_length))
 
     def _context(self, conditions: Conditions) -> Context:
         tables = self.network.tables(conditions.layout)
@@ -222,15 +227,27 @@ def _statistics(config: WalrusConfig, data: Sequence[Trajectory]) -> Statistics 
     return training_statistics(data) if config.normalisation == "dataset" else None
 
 
-def _unknown_fields(config: WalrusConfig, binding: Binding, trajectory: Trajectory) -> list[str]:
+def _kinds(config: WalrusConfig, data: Sequence[Trajectory]) -> list[Trajectory]:
+    """One trajectory for each binding that the data needs."""
+    kinds: dict[object, Trajectory] = {}
+    for each in data:
+        dataset = find_dataset(config, each)
+        fields = frozenset(each.names or ()), frozenset(each.constant_names or ())
+        kinds.setdefault((fields, dataset.transforms, dataset.history), each)
+    return list(kinds.values())
+
+
+def _unknown_fields(config: WalrusConfig, kinds: Sequence[Trajectory]) -> list[str]:
     """Zero components get rows with the rest of their field, as upstream's field map would have them."""
     known, unknown = dict(config.fields), []
-    for channels in (binding.channels, binding.constants):
-        names, zeros = row_names(config, channels, trajectory)
-        new = [name for name in names if name not in known]
-        bases = {name.rpartition("_")[0] for name in new}
-        unknown += new + [name for name in zeros if name not in known and name.rpartition("_")[0] in bases]
-    return unknown
+    for trajectory in kinds:
+        unscaled = bind_fields(dataclasses.replace(config, normalisation="sample"), trajectory, 1, None)
+        for channels in (unscaled.channels, unscaled.constants):
+            names, zeros = row_names(config, channels, trajectory)
+            new = [name for name in names if name not in known]
+            bases = {name.rpartition("_")[0] for name in new}
+            unknown += new + [name for name in zeros if name not in known and name.rpartition("_")[0] in bases]
+    return list(dict.fromkeys(unknown))
 
 
 def _with_fields(config: WalrusConfig, names: list[str]) -> WalrusConfig:

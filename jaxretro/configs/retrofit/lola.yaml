@@ -1,13 +1,10 @@
 # The Lola column of the paper's Table 5. Datasets that it lacks take the Rayleigh-Benard rates given here.
+extends: parts/lola
 steps: 51200
 batch: 32
 members: 4
 backbone_rate: 1.0e-4
 noise_rate: 3.0e-4
-betas: [0.9, 0.99]
-weight_decay: 0.0
-clip: 1.0
-schedule: cosine
 epochs: 100
 warmup: 10
 

@@ -1,0 +1,2 @@
+# Table 21.
+extends: [paper/lola/diffusion, parts/lola_model]

@@ -1,0 +1,3 @@
+# Table 4, from the converted Poseidon-L of Table 3. The paper names no augmentation for it.
+extends: adapt
+augment: none

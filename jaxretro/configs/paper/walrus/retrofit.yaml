@@ -1,0 +1,4 @@
+# Table 5.
+extends: [retrofit/walrus, parts/from_checkpoint]
+noise: {features: 32, blocks: all}
+augment: none

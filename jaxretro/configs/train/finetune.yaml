@@ -1,0 +1,3 @@
+# Deterministic fine-tuning on the compute of a retrofit: the settings of the run `match`, with batch x members windows.
+extends: parts/from_checkpoint
+match: ???

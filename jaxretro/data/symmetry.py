@@ -1,0 +1,125 @@
+"""Flipping, swapping and rolling a trajectory's axes, with its vectors, tensors and boundaries."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxretro.components import components, find_tensors
+from jaxretro.trajectory import Boundaries, Stored, Trajectory
+
+
+@dataclass(frozen=True)
+class Symmetry:
+    """New axis i is old axis `order[i]`, reversed if `flips[i]`, and then rolled by `rolls[i]`."""
+
+    order: tuple[int, ...]
+    flips: tuple[bool, ...]
+    rolls: tuple[int, ...]
+
+    def __call__(self, trajectory: Trajectory) -> Trajectory:
+        """Frames are moved when they are read."""
+        if self.order == tuple(sorted(self.order)) and not any(self.flips + self.rolls):
+            return trajectory
+        grid, boundaries = self.outline(trajectory)
+        points = list(trajectory.coordinates.values())
+        constants = trajectory.constant_names
+        return Trajectory(
+            _Moved(trajectory, self, (len(trajectory), *grid, trajectory.shape[-1])),
+            names=trajectory.names,
+            boundaries=boundaries,
+            scalars=trajectory.scalars,
+            constant_fields=_MovedConstants(trajectory, self, (*grid, len(constants))) if constants else None,
+            constant_names=constants or None,
+            varying_scalars=trajectory.varying_scalars,
+            time=trajectory.time,
+            coordinates={axis: points[old] for axis, old in zip(trajectory.coordinates, self.order, strict=False)},
+            dataset=trajectory.dataset,
+            source=trajectory.source,
+        )
+
+    def outline(self, trajectory: Trajectory) -> tuple[tuple[int, ...], Boundaries | None]:
+        """The grid and the boundaries afterwards."""
+        grid, ends = tuple(trajectory.grid[old] for old in self.order), trajectory.boundaries
+        if ends is None:
+            return grid, None
+        return grid, tuple(
+            (ends[old][flip], ends[old][not flip]) for old, flip in zip(self.order, self.flips, strict=True)
+        )
+
+    def move(
+        self,
+        frames: Float[np.ndarray, "time *old channel"],
+        names: tuple[str, ...],
+        axes: tuple[str, ...],
+        out: Float[np.ndarray, "time *new channel"],
+    ) -> None:
+        sources, signs = _channel_map(self.order, self.flips, names, axes)
+        # As one item per point: NumPy is several times slower when its inner loop is over a few channels.
+        point = f"V{frames.shape[-1] * frames.itemsize}"
+        points = np.ascontiguousarray(frames).view(point)[..., 0].transpose(0, *(1 + old for old in self.order))
+        points = np.flip(points, tuple(1 + axis for axis, flip in enumerate(self.flips) if flip))
+        halves = [_rolled_halves(length, roll) for length, roll in zip(points.shape[1:], self.rolls, strict=True)]
+        for block in itertools.product(*halves):
+            old, new = zip(*block, strict=True)
+            out.view(point)[:, *new, 0] = points[:, *old]
+        moved = {
+            new: sign * out[..., old]
+            for new, (old, sign) in enumerate(zip(sources, signs, strict=True))
+            if old != new or sign < 0
+        }
+        for channel, values in moved.items():
+            out[..., channel] = values
+
+
+def _rolled_halves(length: int, roll: int) -> list[tuple[slice, slice]]:
+    cut = length - roll
+    return [(slice(cut), slice(roll, None)), (slice(cut, None), slice(roll))]
+
+
+@functools.cache
+def _channel_map(
+    order: tuple[int, ...], flips: tuple[bool, ...], names: tuple[str, ...], axes: tuple[str, ...]
+) -> tuple[list[int], list[int]]:
+    """Where each channel comes from, and its sign: v becomes Rv, and C becomes R C R^T."""
+    sources, signs = list(range(len(names))), [1] * len(names)
+    for field, rank in find_tensors(names, axes):
+        old_names = components(field, [axes[old] for old in order], rank)
+        flipped = itertools.product(flips, repeat=rank)
+        for new, old, flip in zip(components(field, axes, rank), old_names, flipped, strict=True):
+            sources[names.index(new)] = names.index(old)
+            signs[names.index(new)] = math.prod(-1 if each else 1 for each in flip)
+    return sources, signs
+
+
+@dataclass(frozen=True)
+class _Moved(Stored):
+    trajectory: Trajectory
+    symmetry: Symmetry
+    moved_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.moved_shape
+
+    def __getitem__(self, frames: slice) -> "_Moved":
+        part = self.trajectory[frames]
+        return replace(self, trajectory=part, moved_shape=(len(part), *self.shape[1:]))
+
+    def fingerprint(self) -> str:
+        return f"{self.trajectory.fingerprint()} {self.symmetry} {self.trajectory.axes}"
+
+    def read_into(self, out: np.ndarray) -> None:
+        source = self.trajectory
+        self.symmetry.move(np.asarray(source.fields), source.names or (), source.axes, out)
+
+
+class _MovedConstants(_Moved):
+    def read_into(self, out: np.ndarray) -> None:
+        source = self.trajectory
+        self.symmetry.move(
+            np.asarray(source.constant_fields)[None], source.constant_names or (), source.axes, out[None]
+        )

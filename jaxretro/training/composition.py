@@ -1,0 +1,54 @@
+"""From a config's name or file, and a user's assignments, to one mapping of settings.
+
+A config may `extends` others, whose keys it overrides, and hold rows of settings under `datasets`, by dataset name.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from jaxretro.errors import InputError, listing
+from jaxretro.settings import merged, override, parse, read_yaml, shipped, shipped_names
+
+_MOST_NESTED = 16
+
+
+def config_names() -> list[str]:
+    return [*shipped_names("train"), *(f"paper/{name}" for name in shipped_names("paper"))]
+
+
+def compose(source: str, dataset: str, assignments: Sequence[str] = ()) -> dict[str, Any]:
+    """`dataset` is the name that chooses rows."""
+    defaults = _read(source, Path(), dataset, depth=0)
+    values = override(defaults, assignments)
+    accumulation, batch = defaults.get("accumulation"), values.get("batch")
+    if "accumulation" not in override({}, assignments) and batch != defaults.get("batch") and accumulation:
+        # A config's accumulation suits its own batch; another batch takes as much of it as divides.
+        values["accumulation"] = math.gcd(*parse(list[int], [accumulation, batch], "accumulation and batch"))
+    return values
+
+
+def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[str, Any]:
+    if depth > _MOST_NESTED:
+        raise InputError(f"{source} extends itself")
+    # What is shipped extends only what is shipped, whatever files lie about.
+    if folder is not None and (path := folder / source).is_file():
+        own, folder = read_yaml(path), path.parent
+    else:
+        names = [name for name in (f"train/{source}", source) if name in shipped_names("")]
+        if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "parts"):
+            raise InputError(f"{source} is neither a file nor a shipped config: {listing(config_names(), 99)}")
+        own, folder = shipped(names[0]), None
+    parents = parse(str | list[str], own.pop("extends", []), f"{source}, extends")  # type: ignore[arg-type]
+    rows = parse(dict[str, dict[str, Any]], own.pop("datasets", {}), f"{source}, datasets")
+    layers: list[Mapping[str, Any]] = [
+        *(_read(parent, folder, dataset, depth + 1) for parent in ([parents] if isinstance(parents, str) else parents)),
+        own,
+        *(row for pattern, row in rows.items() if fnmatch(dataset, pattern)),
+    ]
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = merged(values, layer)
+    return values

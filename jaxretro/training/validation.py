@@ -1,0 +1,56 @@
+"""How training is going, on held-out data: the loss, and now and then the scores of a few rollouts."""
+
+import dataclasses
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxretro.forecast import rollout
+from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
+from jaxretro.simulator import Simulator
+from jaxretro.training.mesh import to_host
+from jaxretro.training.plan import Plan
+from jaxretro.training.step import Trainer, TrainState
+from jaxretro.weights import with_arrays
+
+log = logging.getLogger(__name__)
+
+
+def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict[str, float]:
+    """What is due at this step, on the same data and with the same draws every time."""
+    config, results = plan.config, dict[str, float]()
+    if plan.held_out is None:
+        return results
+    if step == config.steps or step % config.validate_every == 0:
+        loss, chosen = dataclasses.replace(plan.loss, training=False), enumerate(plan.validation_batches())
+        results["validation_loss"] = float(np.mean([trainer.mean_loss(loss, state, x, index) for index, x in chosen]))
+    if step % config.rollout_every == 0 and config.rollout_trajectories and plan.sim.forecasts:
+        # Every process runs them all on its first device, and so none waits for another.
+        weights = jax.device_put(jax.tree.map(to_host, trainer.frozen | state.parameters), jax.local_devices()[0])
+        results |= _rollout_scores(plan, with_arrays(trainer.skeleton, weights))
+    if results:
+        log.info("Step %d: %s", step, ", ".join(f"{name.replace('_', ' ')} {x:.5g}" for name, x in results.items()))
+    return results
+
+
+def _rollout_scores(plan: Plan, sim: Simulator) -> dict[str, float]:
+    assert plan.held_out is not None
+    config, data, scores = plan.config, plan.held_out.trajectories, []
+    members = config.rollout_members if sim.is_probabilistic else 1
+    for index in np.unique(np.linspace(0, len(data) - 1, config.rollout_trajectories).round().astype(int)):
+        trajectory, key = data[index], jax.random.fold_in(jax.random.key(config.seed), index)
+        bound = sim.bind(trajectory)
+        start = bound.span(bound.history_length)
+        steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
+        forecast = rollout(bound, trajectory[:start], steps, members=members, key=key)
+        scores.append(_means(forecast, bound.targets(trajectory, start, steps)))
+    names = ("rollout_crps", "rollout_vrmse", "rollout_ssr")[: 2 + (members > 1)]
+    return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=False))
+
+
+@jax.jit
+def _means(forecast: Float[Array, "member time ..."], truth: Float[Array, "time ..."]) -> Float[Array, " metric"]:
+    return jnp.stack([metric(forecast, truth).mean() for metric in (crps, vrmse, spread_skill_ratio)])
