@@ -15,3 +15,9 @@ def find_tensors(names: Sequence[str], axes: Sequence[str]) -> Iterator[tuple[st
         field = name.removesuffix("_" + axes[0] * order)
         if field != name and set(components(field, axes, order)) <= set(names):
             yield field, order
+
+
+def lone_channels(names: Sequence[str], axes: Sequence[str]) -> list[str]:
+    """Those that belong to no whole vector or tensor."""
+    grouped = {name for field, order in find_tensors(names, axes) for name in components(field, axes, order)}
+    return [name for name in names if name not in grouped]

@@ -10,7 +10,7 @@ from jaxretro.data.statistics import FILE
 from jaxretro.data.well import WellDataset, find_splits, open_well
 from jaxretro.errors import InputError, by, listing
 from jaxretro.settings import read_yaml
-from jaxretro.training.run_folder import read_metrics
+from jaxretro.training.run_folder import count_skipped, read_metrics, validation_losses
 from jaxretro.weights import describe_parameters
 
 _ALL = 10**6
@@ -55,8 +55,8 @@ def _describe_run(run: Path) -> Iterator[str]:
     steps = checkpoint.saved_steps(run)
     yield f"Run: step {steps[-1]} of {read_yaml(run / 'config.yaml').get('steps')}; checkpoints at {listing(steps)}"
     lines = read_metrics(run, steps[-1])
-    yield f"  Skipped steps: {sum(line['grad_norm'] is None for line in lines)}"
-    if losses := [(line["validation_loss"], line["step"]) for line in lines if line.get("validation_loss") is not None]:
+    yield f"  Skipped steps: {count_skipped(lines)}"
+    if losses := [(loss, step) for step, loss in validation_losses(lines).items()]:
         yield "  Validation loss: {:.5g} at step {}; best {:.5g} at step {}".format(*losses[-1], *min(losses))
 
 

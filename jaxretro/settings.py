@@ -22,8 +22,12 @@ _SHORT.maxlevel, _SHORT.maxstring = 2, 120
 
 T = TypeVar("T")
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
-# YAML reads a folder named 2024 as a number.
-Location = Annotated[Path, pydantic.BeforeValidator(lambda value: Path(str(value)).expanduser())]
+Location = Annotated[
+    Path,
+    # YAML reads a folder named 2024 as a number.
+    pydantic.BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value),
+    pydantic.AfterValidator(Path.expanduser),
+]
 #: A mapping in files, and its pairs in memory, which can be hashed.
 Table = Annotated[
     tuple[tuple[str, T], ...],
@@ -117,7 +121,8 @@ def _keys(kind: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _describe(cls: type, problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    # Pydantic names each choice of a union in the path too.
+    key = ".".join(part for part in map(str, problem["loc"]) if not re.match(r"[a-z-]+\[", part))
     match problem["type"]:
         case "unexpected_keyword_argument" | "extra_forbidden":
             nearest = difflib.get_close_matches(key, list(_keys(cls)), n=1)

@@ -72,6 +72,10 @@ def test_unknown_data_gets_none_and_impossible_choices_are_refused():
         augmentation_for(Symmetries(rolls=("y",)), trajectory)
     with pytest.raises(InputError, match="cannot tell its vectors"):
         augmentation_for("rotations", Trajectory(trajectory.fields))
+    namesake = Trajectory(trajectory.fields[..., :2], names=["pressure", "velocity_x"], dataset="rayleigh_benard")
+    assert augmentation_for("symmetries", namesake).is_trivial
+    with pytest.raises(InputError, match="cannot turn velocity_x"):
+        augmentation_for("upstream", namesake)
 
 
 def test_a_batch_has_one_shape_and_each_sample_its_own_draw_on_any_host():

@@ -127,7 +127,7 @@ def test_a_mixture_compiles_once_for_each_kind_of_batch(tmp_path, monkeypatch):
         rising("channel", (8, 4), ["p", "v_x", "v_y"], boundaries=["periodic", "wall"]),
         rising("box", (8, 8), ["p", "q"], boundaries="open", **constants),
     ]
-    config = job_config("paper/halfwalrus/base", ["data=d", *SHORT, WALRUS, "augment=upstream", "cooldown=1"])
+    config = job_config("paper/halfwalrus/base", [f"data={RB}", *SHORT, WALRUS, "augment=upstream", "cooldown=1"])
     jaxretro.train(starting_model(config, data, None), data, dataclasses.replace(config, accumulation=1), out=tmp_path)
     assert_learned(tmp_path)
     assert len(traced) == len(set(traced)) == 2

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from jaxretro.components import components, find_tensors, lone_channels
 from jaxretro.data.symmetry import Symmetry
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import parse, settings, shipped
@@ -68,10 +69,9 @@ class Augmentation:
 def augmentation_for(augment: Augment, trajectory: Trajectory) -> Augmentation:
     axes, ends = trajectory.axes, trajectory.boundaries or ()
     periodic = tuple(axis for axis, pair in zip(axes, ends, strict=False) if set(pair) == {Boundary.PERIODIC})
+    names = trajectory.names and trajectory.names + (trajectory.constant_names or ())
     if augment == "symmetries":
-        # The table is about The Well's two-dimensional sets, whatever else goes by their names.
-        known = axes == ("x", "y") and trajectory.names is not None
-        augment = _true_symmetries(trajectory.dataset.name if known else "")
+        augment = _true_symmetries(trajectory.dataset.name, names, axes)
     elif isinstance(augment, str):
         augment = _NAMED[augment]
     for kind, named, possible in [("flip", augment.flips, axes), ("roll", augment.rolls, periodic)]:
@@ -80,8 +80,14 @@ def augmentation_for(augment: Augment, trajectory: Trajectory) -> Augmentation:
                 f"augment cannot {kind} {listing(wrong)} of {trajectory.source}, "
                 f"whose {'periodic ' * (kind == 'roll')}axes are {listing(possible)}"
             )
-    if trajectory.names is None and (augment.flips or augment.swaps != "none"):
-        raise InputError(f"{trajectory.source} has no field names, so augment cannot tell its vectors; pass names=")
+    if augment.flips or augment.swaps != "none":
+        if names is None:
+            raise InputError(f"{trajectory.source} has no field names, so augment cannot tell its vectors; pass names=")
+        endings = (*components("", axes, 1), *components("", axes, 2))
+        if parts := [name for name in lone_channels(names, axes) if name.endswith(endings)]:
+            raise InputError(
+                f"augment cannot turn {listing(parts)} of {trajectory.source} without all other components"
+            )
     return _augmentation(augment, axes, trajectory.grid, periodic)
 
 
@@ -102,6 +108,11 @@ def _augmentation(
 
 
 @functools.cache
-def _true_symmetries(dataset: str) -> Symmetries:
-    rows = (row for pattern, row in shipped("symmetries").items() if fnmatch(dataset, pattern))
-    return parse(Symmetries, next(rows, {}), "symmetries")
+def _true_symmetries(dataset: str, names: tuple[str, ...] | None, axes: tuple[str, ...]) -> Symmetries:
+    """The table is about The Well's own sets, whatever else goes by their names."""
+    if names and axes == ("x", "y"):
+        fields = {*lone_channels(names, axes), *(field for field, _ in find_tensors(names, axes))}
+        for pattern, row in shipped("symmetries").items():
+            if fnmatch(dataset, pattern) and fields <= set(row["fields"]):
+                return parse(Symmetries, row["symmetries"], "symmetries")
+    return Symmetries()

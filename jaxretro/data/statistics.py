@@ -1,7 +1,7 @@
 """A dataset's `stats.yaml`: the scale of each field, and of its change from one frame to the next."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -51,13 +51,17 @@ def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics
 def training_statistics(data: Sequence[Trajectory]) -> Statistics:
     """Those of the datasets that the trajectories come from. What is not known is computed from them."""
     names, constant_names = data[0].names or (), data[0].constant_names or ()
-    frames: Counter[Origin] = Counter()
+    binding, datasets = _unscaled(data[0]), defaultdict[Origin, list[Trajectory]](list)
     for trajectory in data:
-        frames[trajectory.dataset] += len(trajectory)
-    known = [dataset.statistics or {} for dataset in frames]
-    if not all(is_complete(statistics, names, constant_names) for statistics in known):
-        return completed(known[0] if len(known) == 1 else {}, data)
-    return known[0] if len(known) == 1 else _pooled(known, list(frames.values()), names, constant_names)
+        binding.locate(trajectory)  # now, and not after a pass over the datasets before it
+        binding.locate_constants(trajectory)
+        datasets[trajectory.dataset].append(trajectory)
+    parts = []
+    for dataset, trajectories in datasets.items():
+        known = dataset.statistics or {}
+        parts.append(known if is_complete(known, names, constant_names) else completed(known, trajectories))
+    frames = [sum(map(len, trajectories)) for trajectories in datasets.values()]
+    return parts[0] if len(parts) == 1 else _pooled(parts, frames, names, constant_names)
 
 
 def _pooled(
@@ -114,14 +118,18 @@ def compute_statistics(data: Sequence[Trajectory]) -> Statistics:
     return statistics
 
 
-def _pieces(data: Sequence[Trajectory]) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
-    names, constant_names = data[0].names, data[0].constant_names
-    if names is None:
-        raise InputError(f"{data[0].source} has no field names; pass names=")
-    binding = Binding(
-        channels=tuple(Channel(name=name) for name in names),
-        constants=tuple(Channel(name=name) for name in constant_names or ()),
+def _unscaled(trajectory: Trajectory) -> Binding:
+    if trajectory.names is None:
+        raise InputError(f"{trajectory.source} has no field names; pass names=")
+    return Binding(
+        channels=tuple(Channel(name=name) for name in trajectory.names),
+        constants=tuple(Channel(name=name) for name in trajectory.constant_names or ()),
     )
+
+
+def _pieces(data: Sequence[Trajectory]) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
+    binding = _unscaled(data[0])
+    names, constant_names = binding.names, binding.of_constants.names
     for trajectory in data:
         size = frames_per_read(trajectory)
         if constant_names:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxretro.data.augmentation import Augment
 from jaxretro.layers.limits import Remat
@@ -33,7 +33,11 @@ class TrainConfig:
     copies: Annotated[int, Field(ge=1, le=1024)] = 4
     max_stride: PositiveInt = 1
     balance: bool = False
-    cache: Annotated[StrictBool | Literal["auto"] | Location, Field(union_mode="left_to_right")] = "auto"
+    cache: Annotated[
+        bool | Literal["auto"] | Location,
+        Field(union_mode="left_to_right"),
+        BeforeValidator(lambda value: False if value in (None, "none", "") else value),
+    ] = "auto"
 
     fsdp: bool = False
     remat: Remat = "products"

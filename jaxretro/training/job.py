@@ -14,7 +14,7 @@ from jaxretro.checkpoint import load
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig, retrofit
-from jaxretro.settings import Location, parse, settings, shipped, shipped_names, unparse
+from jaxretro.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.simulator import Simulator, Tie
 from jaxretro.training.composition import compose
 from jaxretro.training.config import TrainConfig, matched_finetuning
@@ -61,40 +61,45 @@ class JobConfig(ModelConfig):
 
 def job_config(source: str, assignments: Sequence[str]) -> JobConfig:
     """From a YAML file or the name of a shipped one, with the user's `key=value` assignments on top."""
-    values = compose(source, "", assignments)
-    name, data = _locate_data(values)
+    given = override({}, assignments)
+    name, data = _locate_data(compose(source, "", assignments), given)
     values = compose(source, name, assignments) | data
-    values = {key: value for key, value in values.items() if key not in ("dataset", "well")}
     if missing := [f"{key}=" for key, value in values.items() if value == "???"]:
         raise InputError(f"{source} needs {listing(missing).replace('data=', 'dataset= or data=')}")
-    if (run := values.pop("match", None)) is not None:
-        values = _matched(parse(Location, run, "match")) | values  # type: ignore[arg-type]
-    return parse(JobConfig, values, source)
+    if values.get("match") is not None:
+        values = merged(values | _matched(_location(values, "match")), given)
+    return parse(JobConfig, {key: values[key] for key in values if key not in ("dataset", "well", "match")}, source)
 
 
-def _locate_data(values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name that chooses a config's rows, and `data` if it follows from `dataset`."""
+def _locate_data(values: dict[str, Any], given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name that chooses a config's rows, and `data` if it follows from `dataset`. What the user has `given` wins."""
     name, data = values.get("dataset"), values.get("data", "???")
-    if name is None:
-        return ("" if data == "???" else open_well(parse(Locations, data, "data")[0], "train").name), {}  # type: ignore[arg-type]
-    if name not in (names := shipped_names("datasets")):
+    if name is not None and name not in (names := shipped_names("datasets")):
         raise InputError(f"there is no dataset {name!r}; the choices are {listing(names, 99)}. For others, give data=")
-    if data != "???":
-        return name, {}
-    well, parts = parse(Location, values.get("well", "."), "well"), shipped(f"datasets/{name}")["parts"]  # type: ignore[arg-type]
+    if data != "???" and "dataset" not in given:
+        return open_well(parse(Locations, data, "data")[0], "train").name, {}  # type: ignore[arg-type]
+    if name is None or "data" in given:
+        return name or "", {}
+    well, parts = _location({"well": "."} | values, "well"), shipped(f"datasets/{name}")["parts"]
     if absent := [part for part in parts if not (well / "datasets" / part).is_dir()]:
         raise InputError(
             f"{well / 'datasets'} lacks {listing(absent)}; set well= to the folder that holds `datasets`, or download: "
             f"the-well-download --base-path {well} --dataset {absent[0]}"
         )
-    return name, {"data": [str(well / "datasets" / part) for part in parts]}
+    return name, {"data": [well / "datasets" / part for part in parts]}
+
+
+def _location(values: dict[str, Any], key: str) -> Path:
+    return parse(Location, values[key], key)  # type: ignore[arg-type]
 
 
 def _matched(run: Path) -> dict[str, Any]:
     if "start_checksum" not in (stored := read_record(run)):
         raise InputError(f"match= must name a run folder, which {run} is not")
-    own = {field.name: stored[field.name] for field in dataclasses.fields(TrainConfig) if field.name in stored}
-    return unparse(matched_finetuning(parse(TrainConfig, own, run / "config.yaml")))
+    own = {field.name: stored[field.name] for field in dataclasses.fields(TrainConfig)}
+    # In a run from scratch, `model` holds sizes, which the checkpoint has of its own.
+    changes = {} if stored.get("family") else {key: stored[key] for key in ("model", "time_stride") if key in stored}
+    return unparse(matched_finetuning(parse(TrainConfig, own, run / "config.yaml"))) | changes | {"noise": None}
 
 
 def run_job(config: JobConfig, out: Path | None) -> Estimate | None:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxretro.errors import DivergenceError
 from jaxretro.training.config import TrainConfig
-from jaxretro.training.run_folder import Line, RunFolder, Snapshot
+from jaxretro.training.run_folder import Line, RunFolder, Snapshot, count_skipped, validation_losses
 from jaxretro.training.step import Metrics
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,8 @@ class Ledger:
     def __init__(self, config: TrainConfig, folder: RunFolder | None, earlier: list[Line]) -> None:
         self.config, self.folder = config, folder
         self.step, self.loss, self.signal = folder.step if folder else 0, math.nan, 0
-        self._skipped, self._skipped_in_a_row = sum(line["grad_norm"] is None for line in earlier), 0
-        losses = (line.get("validation_loss") for line in earlier)
-        self._best = min((loss for loss in losses if loss is not None), default=math.inf)
+        self._skipped, self._skipped_in_a_row = count_skipped(earlier), 0
+        self._best = min(validation_losses(earlier).values(), default=math.inf)
         self._pending: deque[tuple[int, Metrics, Line, Array | int]] = deque()
         self._proposed: Snapshot | None = None
 

@@ -89,7 +89,7 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
         log.info("%s has done %d of %d steps", folder.path, done, config.steps)
     else:
         sim = plan.sim.with_precision(_precision(plan))
-    earlier = folder.begin(sim) if folder else []
+    ledger = Ledger(config, folder, folder.begin(sim) if folder else [])
     if done == config.steps:
         return sim
     cache = config.cache if isinstance(config.cache, Path) else folder and folder.path / "latents"
@@ -105,7 +105,7 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
         *(config.objective, sim.precision, len(plan.windows), config.batch, config.members),
         describe_mesh(plan.mesh, config.fsdp),
     )
-    state = _run(plan, trainer, state, Ledger(config, folder, earlier), range(done + 1, config.steps + 1))
+    state = _run(plan, trainer, state, ledger, range(done + 1, config.steps + 1))
     return with_arrays(sim, jax.tree.map(to_host, state.parameters))
 
 

@@ -72,10 +72,11 @@ class Plan:
         if self.held_out is None:
             return ()
         count = min(self.config.validation_batches, -(-len(self.held_out) // self.config.batch))
-        return self._own_batches(self.held_out, range(count))
+        return self._own_batches(self.held_out, range(max(count, len(self.held_out.groups))), in_turn=True)
 
-    def _own_batches(self, windows: Windows, steps: range) -> Iterable[Batch]:
-        return batches(windows, self.config.batch, self.config.seed, steps, own_samples(self.mesh, self.config.batch))
+    def _own_batches(self, windows: Windows, steps: range, in_turn: bool = False) -> Iterable[Batch]:
+        size = self.config.batch
+        return batches(windows, size, self.config.seed, steps, own_samples(self.mesh, size), in_turn)
 
 
 def make_plan(
@@ -98,7 +99,7 @@ def make_plan(
         max_stride=config.max_stride,
         balance=config.balance,
     )
-    held_out = None if validation is None else Windows(adapted, validation, balance=config.balance)
+    held_out = None if validation is None else Windows(adapted, validation)
     kinds = [(group.sim, group.spans.trajectories[0]) for group in windows.groups]
     plan = Plan(adapted, config, groups_for_data(sim, adapted, kinds), mesh, windows, held_out)
     for _ in plan.validation_batches():

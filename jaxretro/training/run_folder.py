@@ -35,8 +35,8 @@ _FREE_SETTINGS = {"accumulation", "fsdp", "remat", "member_chunk", "frame_chunk"
 _FREE_SETTINGS |= {"checkpoint", "autoencoder", "data", "keep", "save_every", "tensorboard", "wandb"}
 _FREE_SETTINGS |= {"validate_every", "validation_batches"}
 _FREE_SETTINGS |= {"rollout_every", "rollout_trajectories", "rollout_steps", "rollout_members"}
-# What runs did before a setting existed, where that is not its default.
-_UNRECORDED = {"augment": "none"}
+# What runs did before a setting existed.
+_UNRECORDED = unparse(TrainConfig(augment="none"))
 
 
 class Snapshot(NamedTuple):
@@ -64,6 +64,7 @@ class RunFolder:
         self._lock = filelock.FileLock(path / _LOCK, blocking=False)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._validation_losses: dict[int, float] = {}
         self._trackers: list[Tracker] = []
         self._open = ExitStack()
 
@@ -84,6 +85,8 @@ class RunFolder:
 
     def begin(self, sim: Simulator) -> list[Line]:
         """Records the settings, drops what was written after the latest checkpoint, and gives the lines up to it."""
+        earlier = read_metrics(self.path, self.step)
+        self._validation_losses = validation_losses(earlier)
         if is_first():
             for partial in [*self.path.glob(f"{PARTIAL_PREFIX}*"), *self.latest.parent.glob(f"{PARTIAL_PREFIX}*")]:
                 shutil.rmtree(partial)
@@ -94,7 +97,7 @@ class RunFolder:
             self._prune()
             if self.step < self.config.steps:
                 self._trackers = open_trackers(self.config, self.path, self.record, self.step, self._open)
-        return read_metrics(self.path, self.step)
+        return earlier
 
     def log(self, line: Mapping[str, float]) -> None:
         if self._writing and self._writing.done():
@@ -103,6 +106,7 @@ class RunFolder:
             finite = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN
             with (self.path / METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite) + "\n")
+            self._validation_losses |= validation_losses([finite])
             for track in self._trackers:
                 track(line)
 
@@ -143,8 +147,8 @@ class RunFolder:
     def _prune(self) -> None:
         """Keeps the last few checkpoints and the best."""
         steps = checkpoint.saved_steps(self.path)
-        losses = {line["step"]: line.get("validation_loss") for line in read_metrics(self.path, max(steps, default=0))}
-        best = min((step for step in steps if losses.get(step) is not None), key=losses.__getitem__, default=None)  # type: ignore[arg-type]
+        losses = self._validation_losses
+        best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
         if best is not None:
             with staged(self.path / checkpoint.BEST) as draft:
                 draft.write_text(f"{checkpoint.CHECKPOINTS}/{best}\n", encoding="utf-8")
@@ -180,6 +184,14 @@ def read_metrics(run: Path, steps: int) -> list[Line]:
         return []
     with (run / METRICS).open("rb") as file:
         return [json.loads(line) for line in itertools.islice(file, steps)]
+
+
+def validation_losses(lines: Sequence[Line]) -> dict[int, float]:
+    return {line["step"]: line["validation_loss"] for line in lines if line.get("validation_loss") is not None}
+
+
+def count_skipped(lines: Sequence[Line]) -> int:
+    return sum(line["grad_norm"] is None for line in lines)
 
 
 def _checksum_weights(sim: Simulator) -> str:

@@ -2,18 +2,21 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxretro.errors import naming_remedies
 from jaxretro.forecast import rollout
 from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
 from jaxretro.simulator import Simulator
 from jaxretro.training.mesh import to_host
 from jaxretro.training.plan import Plan
 from jaxretro.training.step import Trainer, TrainState
+from jaxretro.trajectory import Trajectory
 from jaxretro.weights import with_arrays
 
 log = logging.getLogger(__name__)
@@ -27,10 +30,16 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
     if step == config.steps or step % config.validate_every == 0:
         loss, chosen = dataclasses.replace(plan.loss, training=False), enumerate(plan.validation_batches())
         results["validation_loss"] = float(np.mean([trainer.mean_loss(loss, state, x, index) for index, x in chosen]))
-    if step % config.rollout_every == 0 and config.rollout_trajectories and plan.sim.forecasts:
-        # Every process runs them all on its first device, and so none waits for another.
-        weights = jax.device_put(jax.tree.map(to_host, trainer.frozen | state.parameters), jax.local_devices()[0])
-        results |= _rollout_scores(plan, with_arrays(trainer.skeleton, weights))
+    # In a run too short for any before, rollouts at its end could take longer than all its steps.
+    due = step % config.rollout_every == 0 or config.rollout_every < step == config.steps
+    if due and config.rollout_trajectories and plan.sim.forecasts:
+        sim = with_arrays(trainer.skeleton, jax.tree.map(to_host, trainer.frozen | state.parameters))
+        try:
+            with naming_remedies("lower rollout_members or rollout_steps, or set member_chunk=1"):
+                # Every process runs them all on its first device, and so none waits for another.
+                results |= _rollout_scores(plan, jax.device_put(sim, jax.local_devices()[0]))
+        except MemoryError as error:
+            log.warning("Step %d: no validation rollouts, since %s", step, error)
     if results:
         log.info("Step %d: %s", step, ", ".join(f"{name.replace('_', ' ')} {x:.5g}" for name, x in results.items()))
     return results
@@ -38,17 +47,25 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
 
 def _rollout_scores(plan: Plan, sim: Simulator) -> dict[str, float]:
     assert plan.held_out is not None
-    config, data, scores = plan.config, plan.held_out.trajectories, []
+    config, groups, scores = plan.config, plan.held_out.groups, []
+    data = [
+        each
+        for group in groups
+        for each in _evenly(group.spans.trajectories, -(-config.rollout_trajectories // len(groups)))
+    ]
     members = config.rollout_members if sim.is_probabilistic else 1
-    for index in np.unique(np.linspace(0, len(data) - 1, config.rollout_trajectories).round().astype(int)):
-        trajectory, key = data[index], jax.random.fold_in(jax.random.key(config.seed), index)
-        bound = sim.bind(trajectory)
+    for index, trajectory in enumerate(data):
+        bound, key = sim.bind(trajectory), jax.random.fold_in(jax.random.key(config.seed), index)
         start = bound.span(bound.history_length)
         steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
         forecast = rollout(bound, trajectory[:start], steps, members=members, key=key)
         scores.append(_means(forecast, bound.targets(trajectory, start, steps)))
     names = ("rollout_crps", "rollout_vrmse", "rollout_ssr")[: 2 + (members > 1)]
     return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=False))
+
+
+def _evenly(data: Sequence[Trajectory], count: int) -> list[Trajectory]:
+    return [data[index] for index in np.linspace(0, len(data) - 1, min(count, len(data))).round().astype(int)]
 
 
 @jax.jit

@@ -3,7 +3,6 @@
 extends: paper/walrus/base
 dataset: halfwalrus_mixture
 model: {blocks: 30}
-augment: rotations
 max_stride: 5
 balance: true
 steps: 80000
@@ -11,3 +10,6 @@ batch: 64
 accumulation: 4
 backbone_rate: 1.0e-4
 epochs: 160
+
+datasets:
+  halfwalrus_mixture: {augment: rotations}

@@ -1,6 +1,6 @@
 # Upstream's f32c16 autoencoder, with its sample count, fields and scales. Its optimiser is PSGD; the rate here is a
 # usual one for AdamW, and has not been tuned at this size.
-extends: parts/lola
+extends: [parts/lola, parts/lola_augmentation]
 data: ???
 family: lola_autoencoder
 model:
@@ -9,7 +9,6 @@ model:
     widths: [64, 128, 256, 512, 768, 1024]
     blocks: [3, 3, 3, 3, 3, 3]
     heads: [0, 0, 0, 0, 0, 0]
-augment: upstream
 steps: 262144
 batch: 64
 backbone_rate: 1.0e-4

@@ -1,7 +1,6 @@
 # Tables 3 and 4.
-extends: [parts/lola, parts/lola_model]
+extends: [parts/lola, parts/lola_model, parts/lola_augmentation]
 data: ???
-augment: upstream
 steps: 262144
 batch: 256
 backbone_rate: 1.0e-4

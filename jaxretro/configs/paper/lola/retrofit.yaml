@@ -1,4 +1,3 @@
 # Table 5.
-extends: [retrofit/lola, parts/from_checkpoint]
+extends: [retrofit/lola, parts/from_checkpoint, parts/lola_augmentation]
 noise: {features: 32, blocks: all}
-augment: upstream
