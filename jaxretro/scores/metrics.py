@@ -1,12 +1,13 @@
-"""Scores per frame and field, as in the paper's section D.1: plain means over the grid."""
+"""Scores per frame and field: those of the paper's section D.1, which are plain means over the grid, and more."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Shaped
+from einops import rearrange
+from jaxtyping import Array, ArrayLike, Float, Int, Key, Shaped
 
 from jaxretro.errors import InputError
+from jaxretro.scores.conventions import find_conventions
 from jaxretro.scores.crps import as_ensemble, fair_crps
-
-VRMSE_EPSILON = 1e-6
 
 Forecast = Shaped[ArrayLike, "member time ... channel"]
 Truth = Shaped[ArrayLike, "..."]
@@ -15,39 +16,77 @@ Score = Float[Array, "time channel"]
 
 def crps(forecast: Forecast, truth: Truth) -> Score:
     """The fair CRPS; for one member, the mean absolute error."""
-    return _grid_mean(fair_crps(forecast, truth))
+    return grid_mean(fair_crps(forecast, truth))
 
 
 def skill(forecast: Forecast, truth: Truth) -> Score:
     """The RMSE of the ensemble mean."""
     forecast, truth = as_ensemble(forecast, truth)
     # Subtracting first keeps the digits of a small error on a large offset.
-    return jnp.sqrt(_grid_mean((forecast - truth[None]).mean(axis=0) ** 2))
+    return jnp.sqrt(grid_mean((forecast - truth[None]).mean(axis=0) ** 2))
 
 
 def spread(forecast: Forecast) -> Score:
     """The root of the unbiased ensemble variance; NaN for one member."""
-    return jnp.sqrt(_grid_mean(jnp.var(jnp.asarray(forecast), axis=0, ddof=1)))
+    forecast = jnp.asarray(forecast)
+    # Equal members must give exactly 0, which the rounding of their mean would spoil.
+    return jnp.sqrt(grid_mean(jnp.var(forecast - forecast[:1], axis=0, ddof=1)))
 
 
-def vrmse(forecast: Forecast, truth: Truth) -> Score:
-    """The RMSE of the ensemble mean, over the root of the truth's population variance in space plus 1e-6."""
+def vrmse(forecast: Forecast, truth: Truth, conventions: str = "paper") -> Score:
+    """The RMSE of the ensemble mean, over the root of the truth's variance in space plus a small constant."""
     forecast, truth = as_ensemble(forecast, truth)
-    return skill(forecast, truth) / jnp.sqrt(truth.var(axis=_grid_axes(truth)) + VRMSE_EPSILON)
+    ddof, epsilon, _ = find_conventions(conventions)
+    return skill(forecast, truth) / jnp.sqrt(grid_variance(truth, ddof) + epsilon)
 
 
-def spread_skill_ratio(forecast: Forecast, truth: Truth) -> Score:
+def spread_skill_ratio(forecast: Forecast, truth: Truth, conventions: str = "paper") -> Score:
     """Spread over skill, times sqrt((M + 1) / M): near 1 if calibrated, and below 1 if overconfident."""
     forecast, truth = as_ensemble(forecast, truth)
+    members, epsilon = len(forecast), find_conventions(conventions).ratio_epsilon
+    return (spread(forecast) * ((members + 1) / members) ** 0.5 + epsilon) / (skill(forecast, truth) + epsilon)
+
+
+def energy_score(forecast: Forecast, truth: Truth) -> Score:
+    """The fair CRPS with a whole field's Euclidean norm for the absolute value, so it sees how points vary together."""
+    forecast, truth = as_ensemble(forecast, truth)
     members = len(forecast)
-    return spread(forecast) / skill(forecast, truth) * ((members + 1) / members) ** 0.5
+    errors = rearrange(forecast - truth[None], "member time ... channel -> time channel member (...)")
+    # Distances come from inner products, with no array of pairs. Centring keeps those from cancelling.
+    anomalies = errors - errors.mean(axis=2, keepdims=True)
+    products = jnp.einsum("tcjx,tckx->tcjk", anomalies, anomalies, precision="highest")
+    squares = jnp.diagonal(products, axis1=2, axis2=3)
+    distances = jnp.sqrt(jnp.maximum(squares[..., None] + squares[..., None, :] - 2 * products, 0))
+    between_members = distances.sum(axis=(2, 3)) / max(2 * members * (members - 1), 1)
+    return jnp.linalg.norm(errors, axis=3).mean(axis=2) - between_members
 
 
-def _grid_axes(frames: Array) -> tuple[int, ...]:
+def rank_histogram(forecast: Forecast, truth: Truth, keys: Key[Array, " time"]) -> Int[Array, "time channel rank"]:
+    """At how many points 0, 1, ... M members lie below the truth. Flat if the truth is like one more member.
+
+    Ties are broken at random, with a key for each frame; otherwise a constant field would look biased.
+    """
+    forecast, truth = as_ensemble(forecast, truth)
+    below, tied = (forecast < truth[None]).sum(axis=0), (forecast == truth[None]).sum(axis=0)
+    draws = jax.vmap(lambda key: jax.random.uniform(key, truth.shape[1:]))(keys)
+    ranks = rearrange(below + (draws * (tied + 1)).astype(int), "time ... channel -> time channel (...)")
+    return jax.nn.one_hot(ranks, len(forecast) + 1, dtype=int, axis=2).sum(axis=3)
+
+
+def grid_mean(frames: Float[Array, "time ... channel"]) -> Score:
+    return frames.mean(axis=grid_axes(frames))
+
+
+def grid_variance(frames: Float[Array, "time ... channel"], ddof: int = 0) -> Score:
+    return without_offset(frames).var(axis=grid_axes(frames), ddof=ddof)
+
+
+def without_offset(frames: Float[Array, "time *space channel"]) -> Float[Array, "time *space channel"]:
+    """Each field less its first value. Unlike subtracting the mean, this makes a uniform field exactly 0."""
+    return frames - frames[:, *(slice(1) for _ in grid_axes(frames))]
+
+
+def grid_axes(frames: Array) -> tuple[int, ...]:
     if frames.ndim < 3:
         raise InputError(f"scores take frames of shape (time, *space, channel); got {frames.shape}")
     return tuple(range(1, frames.ndim - 1))
-
-
-def _grid_mean(frames: Array) -> Array:
-    return frames.mean(axis=_grid_axes(frames))

@@ -1,0 +1,31 @@
+"""The small choices in which published VRMSEs and spread-skill ratios differ."""
+
+from typing import NamedTuple
+
+from jaxretro.errors import InputError, listing
+
+
+class Conventions(NamedTuple):
+    """
+    Attributes:
+        variance_ddof: 0 for the truth's population variance, 1 for the unbiased one.
+        variance_epsilon: added to that variance in the VRMSE.
+        ratio_epsilon: added to both the corrected spread and the skill in their ratio.
+    """
+
+    variance_ddof: int
+    variance_epsilon: float
+    ratio_epsilon: float
+
+
+CONVENTIONS = {
+    "paper": Conventions(0, 1e-6, 0.0),
+    "lola": Conventions(1, 1e-6, 1e-3),
+    "the_well": Conventions(1, 1e-7, 0.0),  # it has no spread-skill ratio, so that is the paper's
+}
+
+
+def find_conventions(name: str) -> Conventions:
+    if name not in CONVENTIONS:
+        raise InputError(f"there are no conventions named {name!r}; the choices are {listing(CONVENTIONS)}")
+    return CONVENTIONS[name]

@@ -1,0 +1,60 @@
+"""Isotropic power spectra, in the bins of Lola's evaluation."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxretro.scores.metrics import Forecast, without_offset
+
+_NYQUIST = 0.5
+
+
+def wavenumbers(grid: tuple[int, ...]) -> Float[np.ndarray, " bin"]:
+    """The bins' upper edges, in cycles per cell. They are even, and reach the corner of the Fourier grid."""
+    sizes = [size for size in grid if size > 1] or [2]
+    bins = math.isqrt(len(sizes) * min(sizes) ** 2) // 2
+    return np.linspace(0, math.hypot(*(size // 2 / size for size in sizes)), bins + 1)[1:]
+
+
+def power_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
+    """The mean of the members' own spectra, and not the spectrum of their mean, which is smoother than any of them.
+
+    A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. The mean mode is in none.
+    """
+    fields = jnp.moveaxis(jax.vmap(without_offset)(jnp.asarray(forecast, jnp.float32)), -1, 2)
+    grid = fields.shape[3:]
+    modes = jnp.fft.rfftn(fields, axes=range(3, fields.ndim))
+    power = rearrange((modes.real**2 + modes.imag**2).mean(axis=0), "time channel ... -> (...) time channel")
+    bins, weights = _binning(grid)
+    binned = jax.ops.segment_sum(power * weights[:, None, None], bins, len(wavenumbers(grid)) + 1)
+    return jnp.moveaxis(binned[1:], 0, -1)
+
+
+def spectral_error(
+    spectrum: Float[np.ndarray, "*shape bin"],
+    true_spectrum: Float[np.ndarray, "*shape bin"],
+    edges: Float[np.ndarray, " bin"],
+    floor: Float[ArrayLike, "..."],
+) -> Float[np.ndarray, "*shape"]:
+    """The RMS of log10(power / true power) over the bins up to the Nyquist wavenumber: 1 is a factor of ten.
+
+    `floor` is added to both powers, so that scales which hold next to nothing do not decide the error.
+    """
+    resolved, floor = edges <= max(_NYQUIST, edges[0]), np.asarray(floor)[..., None]
+    decades = np.log10(spectrum[..., resolved] + floor) - np.log10(true_spectrum[..., resolved] + floor)
+    return np.sqrt((decades**2).mean(axis=-1))
+
+
+def _binning(grid: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """For each mode of a real FFT, its bin counted from 1, and its weight in that bin's mean."""
+    frequencies = np.meshgrid(*map(np.fft.fftfreq, grid[:-1]), np.fft.rfftfreq(grid[-1]), indexing="ij")
+    # A mode on an edge belongs to the bin below, however it was rounded.
+    radii = np.linalg.norm(frequencies, axis=0).ravel() * (1 - 1e-9)
+    bins = np.searchsorted([0, *wavenumbers(grid)], radii)
+    # The real FFT leaves out the mirror image of every mode inside its last axis.
+    copies = np.where((frequencies[-1] > 0) & ~np.isclose(frequencies[-1], _NYQUIST), 2, 1).ravel()
+    return bins, (copies / np.bincount(bins, copies)[bins] / math.prod(grid)).astype(np.float32)
