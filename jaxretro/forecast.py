@@ -51,9 +51,8 @@ def rollout(
             Draws that it leaves out, such as Walrus's jitter, still come from `key`.
         devices: as many of these as divide `members` share them. With `noise`, all members run together on one.
     """
-    sim, observation, members, source = _prepare(sim, history, steps, members, key, noise)
-    sim, mesh = spread(sim, 1 if noise is not None else members, devices)
-    return _rollout(sim, observation, *source, members=members, steps=steps, mesh=mesh)
+    sim, observation, members, key, mesh = _prepare(sim, history, steps, members, key, noise, devices)
+    return _rollout(sim, observation, key, noise, members=members, steps=steps, mesh=mesh)
 
 
 def stream(
@@ -66,22 +65,26 @@ def stream(
     noise: PyTree = None,
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
+    perturbations: Float[ArrayLike, "member *space channel"] | None = None,
 ) -> Iterator[Float[Array, "member frame *space channel"]]:
     """Yields the forecast of `rollout` in chunks of frames, in memory that does not grow with `steps`.
 
     `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, and at most 64 frames.
+
+    `perturbations` make an ensemble of a deterministic simulator: each member starts from the history with its own
+    added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's domain.
     """
-    sim, observation, members, (key, noise) = _prepare(sim, history, steps, members, key, noise)
+    sim, observation, members, key, mesh = _prepare(sim, history, steps, members, key, noise, devices, perturbations)
     chunk = default_chunk(members, observation.fields.shape[1:]) if chunk is None else chunk
     _require_count("chunk", chunk)
     size = _calls(sim, chunk) * sim.frames_per_call
-    sim, mesh = spread(sim, 1 if noise is not None else members, devices)
+    apart = perturbations is not None
 
     def chunks() -> Iterator[Array]:
-        context, state = _start(sim, observation, members)
+        context, state = _start_apart(sim, observation, perturbations) if apart else _start(sim, observation, members)
         for done in range(0, steps, size):
-            first_call = done // sim.frames_per_call
-            state, frames = _continue(sim, context, state, key, noise, first_call, min(size, steps - done), mesh)
+            first_call, count = done // sim.frames_per_call, min(size, steps - done)
+            state, frames = _continue(sim, context, state, key, noise, first_call, count, mesh, apart)
             yield frames
             del frames
 
@@ -112,8 +115,15 @@ def default_chunk(members: int, frame_shape: tuple[int, ...]) -> int:
 
 
 def _prepare(
-    sim: Simulator, history: Trajectory, steps: int, members: int | None, key: Array | None, noise: PyTree
-) -> tuple[Simulator, Observation, int, tuple[Array, PyTree]]:
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    members: int | None,
+    key: Array | None,
+    noise: PyTree,
+    devices: Sequence[jax.Device] | None,
+    perturbations: ArrayLike | None = None,
+) -> tuple[Simulator, Observation, int, Array, Mesh | None]:
     if not isinstance(history, Trajectory):
         raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
     sim = sim.bind(history)
@@ -128,7 +138,18 @@ def _prepare(
     observation = sim.observe(history, sim.history_length)
     if not isinstance(observation.fields, jax.core.Tracer):
         sim.binding.check_values(np.asarray(observation.fields), history.source)
-    return sim, observation, members, (jax.random.key(0) if key is None else key, noise)
+    if perturbations is not None:
+        members = _count_perturbations(sim, np.shape(perturbations), observation.fields.shape[1:])
+    sim, mesh = spread(sim, 1 if noise is not None else members, devices)
+    return sim, observation, members, jax.random.key(0) if key is None else key, mesh
+
+
+def _count_perturbations(sim: Simulator, shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int:
+    if sim.is_probabilistic:
+        raise InputError("perturbations are for a deterministic simulator; this one draws its own members")
+    if shape[1:] != frame_shape or not shape[0]:
+        raise InputError(f"perturbations must be one frame of shape {frame_shape} for each member; got {shape}")
+    return shape[0]
 
 
 def _require_count(name: str, value: Any) -> None:
@@ -164,7 +185,18 @@ def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, 
     return context, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
 
 
-@partial(jax.jit, static_argnames=("steps", "mesh"))
+@jax.jit
+def _start_apart(sim: Simulator, history: Observation, perturbations: Array) -> tuple[None, PyTree]:
+    """Members with different histories share no context, so each keeps its own in its state."""
+    normalised = sim.binding.normalise(history.fields)
+
+    def start(perturbation: Array) -> PyTree:
+        return _start(sim, history._replace(fields=sim.binding.denormalise(normalised + perturbation[None])), 1)
+
+    return None, jax.lax.map(start, perturbations)
+
+
+@partial(jax.jit, static_argnames=("steps", "mesh", "apart"))
 def _continue(
     sim: Simulator,
     context: PyTree,
@@ -174,12 +206,21 @@ def _continue(
     first_call: Int[Array, ""],
     steps: int,
     mesh: Mesh | None,
+    apart: bool = False,
 ) -> tuple[PyTree, Float[Array, "member steps *space channel"]]:
     limits = sim.limits if noise is None else dataclasses.replace(sim.limits, member_chunk=None)
 
     def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
         sim, context, key, noise, first_call = shared
-        advance = partial(_advance, sim, context, key, noise, first_call, steps)
+
+        def together(members: int, state: PyTree) -> tuple[PyTree, Array]:
+            return _advance(sim, context, key, noise, first_call, steps, members, state)
+
+        def alone(context: PyTree, state: PyTree) -> tuple[PyTree, Array]:
+            state, frames = _advance(sim, context, key, noise, first_call, steps, 1, state)
+            return (context, state), frames[0]
+
+        advance = (lambda _, own: jax.vmap(alone)(*own)) if apart else together
         return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
 
     if mesh is not None:
