@@ -63,10 +63,6 @@ def demo(
 
     evaluation = run_demo(out, seed, [f"family={backbone}", *(assignments or [])])
     print_summary(evaluation)
-    for baseline in ("finetuned", "climatology"):
-        print(
-            f"CRPS of retrofitted against {baseline}: {-evaluation.improvement('retrofitted', baseline).median:+.0f}%"
-        )
     print(f"Report: {out / 'report' / 'report.html'}")
 
 
@@ -176,20 +172,30 @@ def rollout(
 @naming_remedies(_FORECAST_REMEDIES)
 def evaluate(
     checkpoints: Annotated[list[Path], Argument(help="Checkpoints or run folders.")],
-    data: Annotated[Path, Option(help="A Well dataset's folder, or one file.")],
+    data: Annotated[list[Path], Option(help="A Well dataset's folder, or one file. Repeat it to score several.")],
     out: Annotated[Path, Option(help="The report folder.")],
     split: Split = None,
-    trajectories: Annotated[int | None, Option(min=1, help="Score only the first so many.")] = None,
+    trajectories: Annotated[int | None, Option(min=1, help="Score only the first so many of each.")] = None,
     start: Start = None,
     steps: Steps = None,
     members: Annotated[int, Option(min=2, help="The size of each ensemble.")] = 16,
+    baseline: Annotated[
+        str | None, Option(help="The row that the verdict compares with. [default: the best deterministic model]")
+    ] = None,
+    perturbation: Annotated[
+        float | None,
+        Option(min=0, help="The perturbed row's initial spread, over the data's; 0 leaves it out. [default: 0.1]"),
+    ] = None,
+    conventions: Annotated[
+        Literal["paper", "lola", "the_well"], Option(help="Whose VRMSE and spread-skill ratio.")
+    ] = "paper",
     seed: Seed = 0,
     precision: Precision = None,
     member_chunk: MemberChunk = None,
     frame_chunk: FrameChunk = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score models beside persistence and climatology."""
+    """Score models beside reference rows, and report whether one is better."""
     from jaxretro.cli.printing import print_summary
     from jaxretro.evaluation.job import run_evaluation
 
@@ -206,6 +212,9 @@ def evaluate(
         start=start,
         steps=steps,
         seed=seed,
+        baseline=baseline,
+        perturbation=perturbation,
+        conventions=conventions,
     )
     print_summary(evaluation)
     print(f"Report: {out / 'report.html'}")

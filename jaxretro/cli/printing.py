@@ -1,19 +1,17 @@
 """Results as text for a terminal."""
 
-from typing import TYPE_CHECKING
-
 from rich.console import Console
 from rich.table import Table
 
-if TYPE_CHECKING:
-    from jaxretro.evaluation.results import Evaluation
+from jaxretro.evaluation.results import Evaluation
+from jaxretro.evaluation.verdict import reach_verdict
 
 
-def print_summary(evaluation: "Evaluation") -> None:
+def print_summary(evaluation: Evaluation) -> None:
     cells = {row[:2]: f"{row.median:.3g} [{row.low:.3g}, {row.high:.3g}]" for row in evaluation.summary()}
     table = Table("model", "CRPS", "VRMSE", "spread / skill", box=None, pad_edge=False)
     for model in evaluation.models:
         table.add_row(model, *(cells.get((model, metric), "") for metric in ("crps", "vrmse", "ssr")))
     Console(width=200, markup=False, emoji=False, highlight=False).print(table)
-    for model in filter(evaluation.diverged, evaluation.models):
-        print(f"{model} gave non-finite values on {evaluation.diverged(model)} trajectories")
+    verdict = reach_verdict(evaluation)
+    print(f"\n{verdict.headline}", *verdict.findings, *verdict.caveats, sep="\n  ")

@@ -1,82 +1,158 @@
-"""The report's pictures, as PNG."""
+"""The report's charts, as SVG. The page adds titles and legends, so no name from a user's file is typeset here."""
 
 import io
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from jaxretro.evaluation.results import METRICS, Evaluation
+from jaxretro.evaluation.results import Evaluation, intervals, resample
+from jaxretro.scores.bootstrap import FIGURE_LEVEL
 
-TITLES = {"crps": "Fair CRPS", "vrmse": "VRMSE", "ssr": "Spread-skill ratio"}
-
-# Names come from users' files, and a dollar sign in one is not mathematics.
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-_REFERENCE_LINES = {"persistence": ":", "climatology": "--"}
+P = ParamSpec("P")
 
 
-@mpl.rc_context(_STYLE)
-def lead_curves(evaluation: Evaluation) -> bytes:
-    """Each score against lead time: the mean over fields, then the median over trajectories."""
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    lines = {}
-    for axes, metric in zip(figure.subplots(1, len(METRICS)), METRICS, strict=True):
-        curves = evaluation.scores[metric].mean("field")
-        for index, model in enumerate(evaluation.models):
-            if metric != "ssr" or evaluation.members(model) > 1:
-                style = (
-                    {"color": "0.45", "ls": _REFERENCE_LINES[model]}
-                    if model in _REFERENCE_LINES
-                    else {"color": f"C{index}"}
-                )
-                curve = curves.sel(model=model).median("trajectory")
-                [lines[model]] = axes.plot(curve["lead"], curve, marker=".", markersize=3, **style)
-        if metric == "ssr":
-            axes.axhline(1, color="0.8", zorder=0)
-        axes.set(title=TITLES[metric], xlabel="lead (frames of the data)", ylim=(0, None))
-        axes.locator_params("x", integer=True)
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(len(lines), 6), frameon=False)
-    return _png(figure)
+class Pen(NamedTuple):
+    """`dashes` is a line style that both CSS and Matplotlib know."""
+
+    color: str
+    dashes: str = "solid"
 
 
-@mpl.rc_context(_STYLE)
-def snapshots(evaluation: Evaluation, channel: int) -> bytes:
-    """One field of the truth and each forecast, a row each, on the truth's colour scale. 3D shows its middle slice."""
-    views = {
-        label: {lead: _plane(frame[..., channel]) for lead, frame in frames.items()}
-        for label, frames in evaluation.snapshots.items()
-    }
-    truth = np.stack(list(views["Truth"].values()))
-    low, high = np.percentile(truth, [0.5, 99.5])
-    signed = low < 0 < high
-    low, high = (-max(-low, high), max(-low, high)) if signed else (low, high)
-    aspect = np.clip(truth.shape[2] / truth.shape[1], 0.3, 2) if truth.ndim == 3 else 0.6
-    width = min(1.7 / min(aspect, 1), 10 / len(truth))
-    figure = Figure(
-        figsize=(width * len(truth) + 1.4, max(width * aspect, 0.9) * len(views) + 0.4), layout="constrained"
-    )
-    grid = figure.subplots(len(views), len(truth), squeeze=False, sharey=truth.ndim == 2)
-    for row, (label, frames) in zip(grid, views.items(), strict=True):
-        row[0].set_ylabel(label, rotation=0, ha="right", va="center")
-        for axes, frame in zip(row, frames.values(), strict=True):
-            if frame.ndim == 1:
-                axes.plot(frame)
-                continue
-            image = axes.imshow(frame.T, origin="lower", vmin=low, vmax=high, cmap="RdBu_r" if signed else "viridis")
-            axes.set(xticks=[], yticks=[], frame_on=False)
-    for axes, lead in zip(grid[0], views["Truth"], strict=True):
-        axes.set_title(f"lead {lead}")
-    if truth.ndim == 3:
-        figure.colorbar(image, ax=grid, shrink=0.5)
-    return _png(figure)
+TRUTH = Pen("#111111")
+# Okabe and Ito's colours, which stay apart with any kind of colour blindness.
+_COLORS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+_REFERENCE_PENS = {
+    "persistence": Pen("#7b848c", "dotted"),
+    "climatology": Pen("#7b848c", "dashed"),
+    "perturbed": Pen("#8c6d4f", "dashed"),
+}
+_STYLE: Any = {
+    "font.size": 9,
+    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa2aa",
+    "axes.formatter.limits": (-3, 4),
+    "axes.formatter.useoffset": False,
+    "axes.xmargin": 0.02,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxretro",
+}
 
 
-def _plane(field: np.ndarray) -> np.ndarray:
-    return field[..., field.shape[-1] // 2] if field.ndim == 3 else field
+def pens(evaluation: Evaluation) -> dict[str, Pen]:
+    """The best model takes the first colour, and the baseline the second."""
+    ranked = sorted(evaluation.simulators, key=lambda row: (row != evaluation.candidate, row != evaluation.baseline))
+    colored = {row: Pen(_COLORS[index % len(_COLORS)]) for index, row in enumerate(ranked)}
+    return {row: (colored | _REFERENCE_PENS)[row] for row in evaluation.models}
 
 
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return buffer.getvalue()
+def _chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
+    """Fixed margins: a layout engine would draw every chart twice."""
+
+    @wraps(draw)
+    def chart(*arguments: P.args, **options: P.kwargs) -> bytes:
+        buffer = io.BytesIO()
+        with mpl.rc_context(_STYLE):
+            figure = Figure(figsize=(3.5, 2.5))
+            draw(figure.add_axes((0.15, 0.18, 0.82, 0.75)), *arguments, **options)
+            figure.savefig(buffer, format="svg", metadata={"Date": None})
+        return buffer.getvalue()
+
+    return chart
+
+
+@_chart
+def by_lead(axes: Axes, evaluation: Evaluation, metric: str, pens: dict[str, Pen]) -> None:
+    _bands(axes, evaluation.medians(metric, "lead", FIGURE_LEVEL), pens, metric)
+    _lead_axis(axes)
+
+
+@_chart
+def field_by_lead(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen]) -> None:
+    _bands(axes, intervals(resample(evaluation.scores["crps"].sel(field=field)), FIGURE_LEVEL), pens, "crps")
+    _lead_axis(axes)
+
+
+@_chart
+def by_size(axes: Axes, evaluation: Evaluation, metric: str, pens: dict[str, Pen]) -> None:
+    medians = evaluation.medians(metric, "size", FIGURE_LEVEL)
+    _bands(axes, medians, pens, metric, marker="o")
+    axes.set(xscale="log", xlabel="members")
+    axes.set_xticks(medians["size"].values, medians["size"].values)
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+@_chart
+def sizes_by_lead(axes: Axes, evaluation: Evaluation, model: str, pen: Pen) -> None:
+    """The VRMSE of one model, darker with more members."""
+    curves = evaluation.scores["vrmse_by_size"].sel(model=model).median("trajectory")
+    for shade, curve in zip(np.linspace(0.25, 1, len(curves)), curves, strict=True):
+        _line(axes, curve, pen, alpha=shade, label=str(curve["size"].item()))
+    axes.legend(title="members", frameon=False, fontsize=8, title_fontsize=8, loc="lower right", labelspacing=0.2)
+    axes.set_ylim(bottom=0)
+    _lead_axis(axes)
+
+
+@_chart
+def spectrum(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen]) -> None:
+    scores = evaluation.scores.sel(field=field)
+    truth, forecasts = (scores[name].median("trajectory") for name in ("true_spectrum", "spectrum"))
+    _line(axes, truth.where(truth > 0), TRUTH, linewidth=2.4)
+    for model in evaluation.simulators:
+        _line(axes, forecasts.sel(model=model).where(lambda power: power > 0), pens[model])
+    axes.set_xlabel("wavenumber (cycles per cell)")
+    if (truth > 0).any():
+        axes.set(xscale="log", yscale="log")
+        # Plain labels: typesetting powers of ten would take most of the chart's time.
+        for axis, ticks in [
+            (axes.xaxis, LogLocator(subs=(1, 2, 5) if len(truth) < 60 else (1,))),
+            (axes.yaxis, LogLocator(numticks=6)),
+        ]:
+            axis.set(major_locator=ticks, major_formatter="{x:g}", minor_locator=NullLocator())
+
+
+@_chart
+def rank_histogram(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen]) -> None:
+    counts = evaluation.scores["rank_histogram"].sel(field=field).sum("trajectory")
+    edges = np.arange(counts.sizes["rank"] + 1) - 0.5
+    axes.axhline(1, color="0.8", linewidth=1)
+    for model, ranks in zip(evaluation.models, counts.values, strict=True):
+        if ranks.any():
+            color, dashes = pens[model]
+            axes.stairs(ranks / ranks.mean(), edges, baseline=None, color=color, linestyle=dashes, linewidth=1.5)
+    axes.set(xlabel="members below the truth", ylim=(0, max(axes.get_ylim()[1], 2)))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+
+
+def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str, **style: Any) -> None:
+    """Takes `(model, x, bound)`."""
+    medians = medians.where(np.isfinite(medians))
+    for model, pen in pens.items():
+        median, low, high = medians.sel(model=model).transpose("bound", ...)
+        _line(axes, median, pen, **style)
+        axes.fill_between(median[median.dims[0]], low, high, color=pen.color, alpha=0.15, linewidth=0)
+    # A row on its way to infinity must not flatten the others.
+    limit = 5 * medians.sel(model=["persistence", "climatology"]).fillna(0).max().item()
+    top = min(axes.get_ylim()[1], limit) if limit > 0 else axes.get_ylim()[1]
+    if metric == "ssr":
+        axes.axhline(1, color="0.8", linewidth=1, zorder=0)
+        top = max(top, 1.1)
+    axes.set_ylim(0, top)
+
+
+def _line(axes: Axes, curve: xr.DataArray, pen: Pen, **style: Any) -> None:
+    style = {"marker": "o" if curve.size == 1 else "", "markersize": 3, "linewidth": 1.5} | style
+    axes.plot(curve[curve.dims[0]].values, curve.values, color=pen.color, linestyle=pen.dashes, **style)
+
+
+def _lead_axis(axes: Axes) -> None:
+    axes.set_xlabel("lead (frames of the data)")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

@@ -1,6 +1,8 @@
 """The rows of an evaluation: simulators, and the references that any of them should beat."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import jax
@@ -11,7 +13,8 @@ from jaxtyping import Array, Float, Key
 from jaxretro.averaging import average_down
 from jaxretro.binding import Binding
 from jaxretro.data.spans import Spans
-from jaxretro.forecast import default_chunk, spread, stream
+from jaxretro.evaluation.plan import Plan
+from jaxretro.forecast import spread, stream
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -19,46 +22,90 @@ Chunk = Float[Array, "member frame *space channel"]
 
 
 class Forecaster(NamedTuple):
-    """`chunks(history, frames, key)` forecasts those frames of the data, which follow the history evenly."""
+    """`chunks(history, count, key)` gives `count` of the plan's chunks."""
 
     members: int
-    chunks: Callable[[Trajectory, range, Key[Array, ""]], Iterator[Chunk]]
+    chunks: Callable[[Trajectory, int, Key[Array, ""]], Iterator[Chunk]]
 
 
-def simulator(sim: Simulator, binding: Binding, members: int, devices: Sequence[jax.Device]) -> Forecaster:
+def simulator(sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device]) -> Forecaster:
     members = members if sim.is_probabilistic else 1
     sim, _ = spread(sim, members, devices)  # once, and not for each trajectory
-    order = np.array([sim.names.index(name) for name in binding.names])
+    return Forecaster(members, partial(_stream, sim, plan, members=members, devices=devices))
 
-    def chunks(history: Trajectory, frames: range, key: Array) -> Iterator[Chunk]:
-        every, done = frames.step // sim.time_stride, 0
-        for chunk in stream(sim, history, len(frames) * every, members=members, key=key, devices=devices):
-            wanted = chunk[:, (every - 1 - done) % every :: every]
-            done += chunk.shape[1]
-            if wanted.size:
-                wanted = average_down(wanted, binding.grid or (), first_axis=2)
-                yield wanted if sim.names == binding.names else wanted[..., order]
+
+def perturbed(
+    sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device], climate: Spans, amplitude: float
+) -> Forecaster:
+    """A deterministic model, each member started from the history plus the scaled difference of two random frames.
+
+    White noise would be damped in a step. Such a difference has the flow's own scales, and it keeps the linear
+    constraints that all frames obey, such as zero divergence.
+    """
+    sim, _ = spread(sim, members, devices)
+
+    def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
+        frames = _draw_frames(climate, sim.binding, 2 * members, key)
+        sim.binding.check_values(frames, "the frames that perturbations are drawn from")
+        offsets = _differences(frames, amplitude, sim.binding)
+        return _stream(sim, plan, history, count, key, devices=devices, perturbations=offsets)
 
     return Forecaster(members, chunks)
 
 
-def persistence(binding: Binding) -> Forecaster:
+def persistence(plan: Plan) -> Forecaster:
     """The last given frame, for ever."""
-    return Forecaster(1, lambda history, frames, _: _held(binding.select(history[-1:]), len(frames)))
+    return Forecaster(1, lambda history, count, _: repeat(_held(plan.binding.select(history[-1:]), plan.chunk), count))
 
 
-def climatology(binding: Binding, climate: Sequence[Trajectory], members: int) -> Forecaster:
-    """An ensemble of frames drawn at random from `climate`: it knows the flow's statistics, but not its state."""
-    pool = Spans(climate, 1)
+def climatology(plan: Plan, members: int, climate: Spans) -> Forecaster:
+    """An ensemble of frames drawn at random: it knows the flow's statistics, but not its state."""
 
-    def chunks(history: Trajectory, frames: range, key: Array) -> Iterator[Chunk]:
-        draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(pool), size=members)
-        return _held(np.concatenate([binding.select(pool[draw]) for draw in draws]), len(frames))
+    def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
+        return repeat(_held(_draw_frames(climate, plan.binding, members, key), plan.chunk), count)
 
     return Forecaster(members, chunks)
 
 
-def _held(members: Float[np.ndarray | Array, "member *space channel"], frames: int) -> Iterator[Chunk]:
-    size = default_chunk(len(members), members.shape[1:])
-    chunk = jnp.repeat(jnp.asarray(members)[:, None], min(size, frames), axis=1)
-    return (chunk[:, : frames - done] for done in range(0, frames, size))
+def _stream(
+    sim: Simulator,
+    plan: Plan,
+    history: Trajectory,
+    count: int,
+    key: Array,
+    *,
+    devices: Sequence[jax.Device],
+    members: int | None = None,
+    perturbations: Array | None = None,
+) -> Iterator[Chunk]:
+    every = plan.stride // sim.time_stride
+    size = plan.chunk * every
+    chunks = stream(
+        sim, history, count * size, members=members, key=key, chunk=size, devices=devices, perturbations=perturbations
+    )
+    order = tuple(sim.names.index(name) for name in plan.binding.names)
+    if every == 1 and sim.names == plan.binding.names and sim.binding.grid == plan.binding.grid:
+        return chunks
+    return map(partial(_aligned, every=every, grid=plan.grid, order=order), chunks)
+
+
+@partial(jax.jit, static_argnames=("every", "grid", "order"))
+def _aligned(chunk: Chunk, every: int, grid: tuple[int, ...], order: tuple[int, ...]) -> Array:
+    return average_down(chunk[:, every - 1 :: every], grid, first_axis=2)[..., np.array(order)]
+
+
+def _draw_frames(climate: Spans, binding: Binding, count: int, key: Array) -> Float[np.ndarray, "frame *space channel"]:
+    draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(climate), size=count)
+    return np.concatenate([binding.select(climate[draw]) for draw in draws])
+
+
+@partial(jax.jit, static_argnames="binding")
+def _differences(frames: np.ndarray, amplitude: float, binding: Binding) -> Float[Array, "member *space channel"]:
+    """Of pairs of frames, scaled to `amplitude` times the frames' standard deviation at each point."""
+    normalised = binding.normalise(jnp.asarray(frames))
+    return amplitude / 2**0.5 * (normalised[::2] - normalised[1::2])
+
+
+@partial(jax.jit, static_argnames="frames")
+def _held(members: Float[np.ndarray | Array, "member *space channel"], frames: int) -> Chunk:
+    return jnp.repeat(members[:, None], frames, axis=1)

@@ -1,4 +1,4 @@
-"""From checkpoints and a dataset to a report folder."""
+"""From checkpoints and datasets to a report folder."""
 
 import logging
 import os
@@ -9,42 +9,65 @@ from typing import Any
 from jaxretro.checkpoint import load
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.well import find_splits, open_preferring, open_well
-from jaxretro.errors import InputError
+from jaxretro.errors import InputError, listing
+from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import REFERENCES, Evaluation
 from jaxretro.evaluation.scoring import evaluate
 from jaxretro.layers.precision import Precision
+from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
 
 def run_evaluation(
     checkpoints: Sequence[Path],
-    dataset: Path,
+    dataset: Path | Sequence[Path],
     out: Path,
     *,
     split: str | None = None,
     trajectories: int | None = None,
+    baseline: str | None = None,
     precision: Precision | None = None,
     limits: Mapping[str, int | None] | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> Evaluation:
-    """`options` go to `evaluate`."""
+    """Several datasets are scored as one, each with its first `trajectories`. `options` go to `evaluate`.
+
+    `baseline` is a row's name, or the path of one of the checkpoints.
+    """
     require_writable(out, overwrite)
-    data = open_preferring(dataset, split, default="test")
-    climate = open_well(dataset, "train") if "train" in find_splits(dataset) else None
-    if climate is None:
-        log.warning("%s has no train split, so climatology draws from the frames that are scored", dataset)
-    models = {name: load(path) for name, path in zip(model_names(checkpoints), checkpoints, strict=True)}
+    paths = [dataset] if isinstance(dataset, Path) else list(dataset)
+    datasets = [open_preferring(path, split, default="test") for path in paths]
+    files = [file.path.resolve() for dataset in datasets for file in dataset.files]
+    if len(set(files)) < len(files):
+        raise InputError("the same data is given twice, which would make the intervals too narrow")
+    data = [trajectory for dataset in datasets for trajectory in dataset[:trajectories]]
+    regimes = [regime for labels in find_regimes(datasets) for regime in labels[:trajectories]]
+    climate = _open_climate(paths)
+
+    names = model_names(checkpoints)
+    if baseline is not None and baseline not in (*names, *REFERENCES):
+        by_path = {path.resolve(): name for path, name in zip(checkpoints, names, strict=True)}
+        baseline = by_path.get(Path(baseline).resolve(), baseline)
+    models = {name: load(path) for name, path in zip(names, checkpoints, strict=True)}
     models = {
         name: sim.with_precision(precision or sim.precision).with_limits(**limits or {}) for name, sim in models.items()
     }
     cache_compilations()
     out.mkdir(parents=True, exist_ok=True)
-    evaluation = evaluate(models, data[:trajectories], climate=climate, **options)
-    write_report(evaluation, out, f"Evaluation on {data.name}", overwrite=overwrite)
+    evaluation = evaluate(models, data, climate=climate, regimes=regimes, baseline=baseline, **options)
+    title = f"Evaluation on {listing(dict.fromkeys(dataset.name for dataset in datasets))}"
+    write_report(evaluation, out, title, overwrite=overwrite)
     return evaluation
+
+
+def _open_climate(paths: Sequence[Path]) -> list[Trajectory] | None:
+    if lacking := [path for path in paths if "train" not in find_splits(path)]:
+        log.warning("%s has no train split, so climatology draws from the frames that are scored", lacking[0])
+        return None
+    return [trajectory for path in paths for trajectory in open_well(path, "train")]
 
 
 def model_names(checkpoints: Sequence[Path]) -> list[str]:

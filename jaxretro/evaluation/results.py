@@ -1,16 +1,23 @@
 """What an evaluation gives, and its aggregates."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from jaxretro.scores.bootstrap import Interval, bootstrap_improvement, bootstrap_median
+from jaxretro.errors import InputError, listing
+from jaxretro.evaluation.film import Film
+from jaxretro.scores import bootstrap
+from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval
 
+#: The paper's.
 METRICS = ("crps", "vrmse", "ssr")
-REFERENCES = ("persistence", "climatology")
+ALL_METRICS = (*METRICS, "scaled_crps", "energy", "spectral_error")
+REFERENCES = ("persistence", "climatology", "perturbed")
+
+Breakdown = Literal["field", "lead", "regime", "size"]
 
 
 class Row(NamedTuple):
@@ -25,18 +32,49 @@ class Row(NamedTuple):
 class Evaluation:
     """
     Attributes:
-        scores: `crps`, `vrmse` and `ssr` over `(model, trajectory, lead, field)`. `lead` counts frames of the data
-            after the last one given. A score is infinite where a member diverged, and NaN where it does not apply:
-            past the end of a shorter trajectory, or the spread of one member.
-        snapshots: frames of the first trajectory, as `{label: {lead: frame}}`.
+        scores: each of `ALL_METRICS` over `(model, trajectory, lead, field)`, with spectra, rank histograms and scores
+            by ensemble size; its attributes record the method. `lead` counts frames of the data after the last one
+            given. A score is infinite where a member diverged, and NaN where it does not apply: past the end of a
+            shorter trajectory, or the spread of one member.
+        film: a few frames of the first trajectory.
+        chosen_baseline: the row that the user asked to compare with, if any.
     """
 
     scores: xr.Dataset
-    snapshots: dict[str, dict[int, Float[np.ndarray, "*space channel"]]]
+    film: Film
+    chosen_baseline: str | None = None
+    _resampled: dict[tuple[str, str | None], xr.DataArray] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def models(self) -> list[str]:
+        """All rows, with the references last."""
         return self.scores["model"].values.tolist()
+
+    @property
+    def simulators(self) -> list[str]:
+        return [model for model in self.models if model not in REFERENCES]
+
+    @property
+    def references(self) -> list[str]:
+        return [model for model in self.models if model in REFERENCES]
+
+    @property
+    def baseline(self) -> str:
+        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best reference."""
+        if self.chosen_baseline is not None:
+            return self.chosen_baseline
+        if len(self.simulators) == 1:
+            return self.best(self.references)
+        return self.best([model for model in self.simulators if self.members(model) == 1] or self.simulators[:1])
+
+    @property
+    def candidate(self) -> str:
+        """The best model besides the baseline."""
+        return self.best([model for model in self.simulators if model != self.baseline])
+
+    def best(self, models: list[str]) -> str:
+        """The one with the lowest CRPS."""
+        return min(models, key=lambda model: self.median(model).median)
 
     def members(self, model: str) -> int:
         return int(self.scores["members"].sel(model=model))
@@ -48,15 +86,54 @@ class Evaluation:
     def diverged(self, model: str) -> int:
         return int(np.isinf(self.per_trajectory(model, "crps")).sum())
 
-    def summary(self) -> list[Row]:
+    def summary(self, metrics: tuple[str, ...] = METRICS) -> list[Row]:
         """The bootstrap median over trajectories, with its 95% interval. One member has no spread-skill row."""
         return [
-            Row(model, metric, *bootstrap_median(self.per_trajectory(model, metric)))
+            Row(model, metric, *self.median(model, metric))
             for model in self.models
-            for metric in METRICS
+            for metric in metrics
             if metric != "ssr" or self.members(model) > 1
         ]
 
+    def median(self, model: str, metric: str = "crps") -> Interval:
+        return bootstrap.bootstrap_median(self.per_trajectory(model, metric))
+
     def improvement(self, model: str, baseline: str, metric: str = "crps") -> Interval:
         """How much lower `model` scores than `baseline`, in percent."""
-        return bootstrap_improvement(self.per_trajectory(model, metric), self.per_trajectory(baseline, metric))
+        return bootstrap.bootstrap_improvement(*(self.per_trajectory(row, metric) for row in (model, baseline)))
+
+    def medians(self, metric: str, by: Breakdown, level: int = TABLE_LEVEL) -> xr.DataArray:
+        """Bootstrap medians over `(model, by, bound)`; the bounds are `median`, `low` and `high`."""
+        return intervals(self._resample(metric, by), level)
+
+    def improvements(self, metric: str, by: Breakdown, baseline: str | None = None) -> xr.DataArray:
+        """How much lower each model scores than the baseline, in percent, laid out as `medians`."""
+        samples = self._resample(metric, by)
+        gains = bootstrap.percent_lower(samples.values, samples.sel(model=[baseline or self.baseline]).values)
+        return intervals(samples.copy(data=gains), TABLE_LEVEL)
+
+    def _resample(self, metric: str, by: Breakdown) -> xr.DataArray:
+        if (metric, by) not in self._resampled:
+            offered = METRICS if by == "size" else ALL_METRICS
+            if metric not in offered or by not in ("field", "lead", "regime", "size"):
+                raise InputError(f"there is no {metric} by {by}; {listing(offered)} go by field, lead, regime or size")
+            scores = self.scores[f"{metric}_by_size" if by == "size" else metric]
+            scores = scores.mean([axis for axis in ("lead", "field") if axis in scores.dims and axis != by])
+            samples = scores.groupby("regime").map(resample) if by == "regime" else resample(scores)
+            self._resampled[metric, by] = samples.transpose("model", by, "resample")
+        return self._resampled[metric, by]
+
+
+def resample(scores: xr.DataArray) -> xr.DataArray:
+    """Bootstrap medians, with `resample` in place of `trajectory`."""
+    return xr.apply_ufunc(
+        bootstrap.resampled_medians, scores, input_core_dims=[["trajectory"]], output_core_dims=[["resample"]]
+    )
+
+
+def intervals(samples: xr.DataArray, level: int) -> xr.DataArray:
+    """With `bound` in place of `resample`."""
+    bounds = xr.apply_ufunc(
+        bootstrap.interval, samples, level, input_core_dims=[["resample"], []], output_core_dims=[["bound"]]
+    )
+    return bounds.assign_coords(bound=list(Interval._fields))

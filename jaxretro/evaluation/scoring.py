@@ -1,27 +1,44 @@
 """Rolling models out over whole trajectories and scoring them, chunk by chunk, on the device."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import xarray as xr
-from jaxtyping import Array, Float
+from jaxtyping import Array, Key
 
-from jaxretro.binding import Binding
+from jaxretro.data.spans import Spans
+from jaxretro.data.well import WellDataset
 from jaxretro.errors import InputError, by, listing
 from jaxretro.evaluation import forecasters
-from jaxretro.evaluation.forecasters import Chunk
-from jaxretro.evaluation.results import METRICS, REFERENCES, Evaluation
+from jaxretro.evaluation.film import Film, shoot
+from jaxretro.evaluation.forecasters import Forecaster
+from jaxretro.evaluation.measures import ForecastMeasures, TruthMeasures, measure_forecast, measure_truth
+from jaxretro.evaluation.plan import Plan, make_plan
+from jaxretro.evaluation.regimes import find_regimes
+from jaxretro.evaluation.results import REFERENCES, Evaluation
+from jaxretro.evaluation.tally import Tally
 from jaxretro.progress import progress_bar
-from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
+from jaxretro.scores.bootstrap import RESAMPLES
+from jaxretro.scores.conventions import find_conventions
 from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory, require_one_grid
+from jaxretro.trajectory import Trajectory
 
-_SNAPSHOTS = 5
+DEFAULT_PERTURBATION = 0.1
+
+
+class _Measured(NamedTuple):
+    """One chunk of one trajectory. `shots` are for `Film.add`, if it wants this chunk."""
+
+    trajectory: int
+    part: range
+    measures: tuple[TruthMeasures, dict[str, ForecastMeasures]]
+    shots: tuple[Any, dict[str, Any]] | None
 
 
 def evaluate(
@@ -33,142 +50,169 @@ def evaluate(
     start: int | None = None,
     steps: int | None = None,
     seed: int = 0,
+    baseline: str | None = None,
+    perturbation: float | None = None,
+    conventions: str = "paper",
+    regimes: Sequence[str] | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Evaluation:
-    """Scores every model, persistence and climatology on the same frames, in physical units.
+    """Scores every model and the reference rows on the same frames, in physical units.
 
     Args:
         models: simulators of the same fields, by name.
         data: the test trajectories.
-        climate: the trajectories that climatology draws from, usually the train split; `data` by default.
+        climate: what climatology and perturbations draw from, usually the train split; `data` by default.
         members: the size of each ensemble.
         start: how many frames are given; by default, as few as all models can start from.
         steps: at most this many frames are scored; by default, all to the end of each trajectory.
         seed: draws the noise, afresh for each trajectory.
+        baseline: the row that the verdict compares with; by default, the best deterministic model.
+        perturbation: the size of the perturbed row's initial spread, as a share of the climate's standard deviation;
+            0.1 by default, and 0 for no such row. It perturbs `baseline`, or else the last deterministic model.
+        conventions: `paper`, `lola` or `the_well`: whose VRMSE and spread-skill ratio.
+        regimes: a label for each trajectory. For a Well dataset they come from the names of its files.
         devices: those that share the work; all of this host's by default.
     """
+    if regimes is None:
+        regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else ["all"] * len(data)
     data, pool = list(data), list(data if climate is None else climate)
     if not data or not pool:
         raise InputError("there are no trajectories to score")
+    if len(regimes) != len(data):
+        raise InputError(f"regimes must label each of the {len(data)} trajectories; got {len(regimes)} labels")
+    constants = find_conventions(conventions)
+    amplitude = DEFAULT_PERTURBATION if perturbation is None else perturbation
+    if not 0 <= amplitude < math.inf:
+        raise InputError(f"perturbation must be a finite number of at least 0; got {perturbation}")
+    perturbed = _model_to_perturb(models, baseline) if amplitude else None
+    _check_names(list(models), baseline, has_perturbed=perturbed is not None)
     models = {name: sim.bind(data[0]) for name, sim in models.items()}
-    for sim in models.values():
-        sim.binding.require_adapted(data[0])
-    binding = _shared_fields(models)
-    if members < 2 or (steps is not None and steps < 1) or (start is not None and start < 1):
-        raise InputError(f"members must be at least 2, and start and steps at least 1; got {members}, {start}, {steps}")
-    start = start or max(sim.span(sim.history_length) for sim in models.values())
-    stride = math.lcm(*(sim.time_stride for sim in models.values()))
-    targets = [range(start - 1 + stride, len(trajectory), stride)[:steps] for trajectory in data]
-    _check(models, binding, data, pool, start, stride)
+    plan, frames = make_plan(models, data, pool, members, start, steps), Spans(pool, 1)
 
-    # Devices share the trajectories, and where there are more devices than those, the members too.
-    devices = jax.local_devices() if devices is None else list(devices)
-    teams = [devices[first :: min(len(data), len(devices))] for first in range(min(len(data), len(devices)))]
-    references = {
-        "persistence": forecasters.persistence(binding),
-        "climatology": forecasters.climatology(binding, pool, members),
-    }
-    rows_by_team = [
-        {name: forecasters.simulator(sim, binding, members, team) for name, sim in models.items()} | references
-        for team in teams
-    ]
-    rows = rows_by_team[0]
-    leads = stride * np.arange(1, max(map(len, targets)) + 1)
-    scores = np.full((len(METRICS), len(rows), len(data), len(leads), len(binding.names)), np.nan, np.float32)
-    pictured = np.unique(np.geomspace(1, len(targets[0]), _SNAPSHOTS).round().astype(int)) - 1
-    snapshots: dict[str, dict[int, np.ndarray]] = {}
+    def rows_on(team: Sequence[jax.Device]) -> dict[str, Forecaster]:
+        rows = {name: forecasters.simulator(sim, plan, members, team) for name, sim in models.items()}
+        rows["persistence"] = forecasters.persistence(plan)
+        rows["climatology"] = forecasters.climatology(plan, members, frames)
+        if perturbed is not None:
+            rows["perturbed"] = forecasters.perturbed(models[perturbed], plan, members, team, frames, amplitude)
+        return rows
 
-    def score_trajectory(index: int) -> None:
-        trajectory, frames, key = data[index], targets[index], jax.random.fold_in(jax.random.key(seed), index)
-        for row, (name, forecaster) in enumerate(rows_by_team[index % len(teams)].items()):
-            chunks = forecaster.chunks(trajectory[:start], frames, key)
-            for part, chunk, truth in _with_truth(chunks, trajectory, frames, binding):
-                scores[:, row, index, part.start : part.stop] = _score(chunk, truth)
-                for step in (step for step in pictured if step in part and index == 0 and name in models):
-                    for label, frame in _views(name, chunk[:, step - part.start], truth[step - part.start]).items():
-                        snapshots.setdefault(label, {})[int(leads[step])] = np.array(frame)
-
-    with progress_bar() as progress, ThreadPoolExecutor(len(teams)) as threads:
-        for first in progress.track(range(0, len(data), len(teams)), description="evaluating"):
-            indices = range(first, len(data))[: len(teams)]
-            # A single team stays in this thread, which holds the caller's JAX settings.
-            list((threads.map if len(teams) > 1 else map)(score_trajectory, indices))  # type: ignore[operator]
-
-    dataset = xr.Dataset(
-        {
-            metric: (("model", "trajectory", "lead", "field"), values)
-            for metric, values in zip(METRICS, scores, strict=True)
-        },
-        coords={
-            "model": list(rows),
-            "members": ("model", [forecaster.members for forecaster in rows.values()]),
-            "source": ("trajectory", [trajectory.source for trajectory in data]),
-            "lead": leads,
-            "field": list(binding.names),
-        },
-        attrs={
-            "grid": by(binding.grid or data[0].grid),
-            "start": start,
-            "seed": seed,
-            "climate": "scored" if climate is None else "training",
-        },
+    tally, film = _score(rows_on, plan, data, seed, conventions, list(devices or jax.local_devices()))
+    scores = tally.finish().assign_coords(
+        source=("trajectory", [trajectory.source for trajectory in data]), regime=("trajectory", list(regimes))
     )
-    return Evaluation(dataset, snapshots)
+    scores.attrs = {
+        "grid": by(plan.grid),
+        "start": plan.start,
+        "seed": seed,
+        "climate": "scored" if climate is None else "training",
+        **({} if perturbed is None else {"perturbed_model": perturbed, "perturbation": amplitude}),
+        "conventions": conventions,
+        **constants._asdict(),
+        "resamples": RESAMPLES,
+    }
+    return Evaluation(scores, film, baseline)
 
 
-def _shared_fields(models: Mapping[str, Simulator]) -> Binding:
+def _model_to_perturb(models: Mapping[str, Simulator], baseline: str | None) -> str | None:
+    """Which is best is known only afterwards. The last is a good guess, since a fine-tuned model follows its base."""
+    deterministic = [name for name, sim in models.items() if not sim.is_probabilistic]
+    return baseline if baseline in deterministic else next(reversed(deterministic), None)
+
+
+def _check_names(models: list[str], baseline: str | None, has_perturbed: bool) -> None:
     if not models:
         raise InputError("there are no models to score")
-    first, binding = next((name, sim.binding) for name, sim in models.items())
-    for name, sim in models.items():
-        if name in REFERENCES:
-            raise InputError(f"a model cannot be named {name}, like a reference row")
-        if set(sim.names) != set(binding.names):
-            raise InputError(f"{first} forecasts {listing(binding.names)}, but {name} forecasts {listing(sim.names)}")
-    # Scores on different grids do not compare, so all rows take the coarsest.
-    grids = [sim.binding.grid for sim in models.values() if sim.binding.grid]
-    return dataclasses.replace(binding, grid=tuple(map(min, zip(*grids, strict=True))) or None)
+    if taken := [name for name in models if name in REFERENCES]:
+        raise InputError(f"a model cannot be named {taken[0]}, like a reference row")
+    rows = [*models, *(name for name in REFERENCES if has_perturbed or name != "perturbed")]
+    if baseline is not None and baseline not in rows:
+        raise InputError(f"there is no row {baseline!r} to be the baseline; the rows are {listing(rows, len(rows))}")
+    if models == [baseline]:
+        raise InputError(f"{baseline} is the only model, so there is none to compare with it as the baseline")
 
 
-def _check(
-    models: Mapping[str, Simulator],
-    binding: Binding,
+def _score(
+    rows_on: Callable[[Sequence[jax.Device]], dict[str, Forecaster]],
+    plan: Plan,
     data: list[Trajectory],
-    pool: list[Trajectory],
-    start: int,
-    stride: int,
-) -> None:
-    for trajectory in data:
-        if len(trajectory) < start + stride:
-            raise InputError(
-                f"{trajectory.source} has {len(trajectory)} frames, but scoring one takes {start + stride}"
-            )
-        for sim in models.values():
-            sim.check(trajectory[:start], sim.history_length)
-    for trajectory in data + pool:
-        binding.locate(trajectory)
-    require_one_grid([binding.regrid(trajectory) for trajectory in data + pool])
+    seed: int,
+    conventions: str,
+    devices: list[jax.Device],
+) -> tuple[Tally, Film]:
+    # Devices share the trajectories, and where there are more devices than those, the members too.
+    teams = min(len(data), len(devices))
+    rows = [rows_on(devices[team::teams]) for team in range(teams)]
+    tally, film = Tally(plan, {name: row.members for name, row in rows[0].items()}), Film(plan)
+    # All at the start: reading a key that is made later would wait for the device.
+    keys = [jax.random.fold_in(jax.random.key(seed), index) for index in range(len(data))]
+    stopped = threading.Event()
+
+    def work(team: int) -> None:
+        launched = chain.from_iterable(
+            _launch(rows[team], plan, data[index], index, keys[index], conventions, film)
+            for index in range(team, len(data), teams)
+        )
+        chunks = []
+        with jax.default_device(devices[team]):
+            for index, part, measures, shots in _one_behind(launched):
+                if stopped.is_set():
+                    return
+                if shots is not None:
+                    film.add(part, *jax.device_get(shots))
+                chunks.append(jax.device_get(measures))
+                progress.advance(bar, len(part))
+                if part.stop == plan.lengths[index]:
+                    tally.add(index, *_joined(chunks, part.stop))
+                    chunks.clear()
+
+    with progress_bar() as progress:
+        bar = progress.add_task("scoring frames", total=sum(plan.lengths))
+        _run_teams(work, teams, stopped)
+    return tally, film
 
 
-def _with_truth(
-    chunks: Iterator[Chunk], trajectory: Trajectory, frames: range, binding: Binding
-) -> Iterator[tuple[range, Chunk, np.ndarray | Array]]:
-    """Each chunk with its place among `frames` and its true frames, which are read while the device computes it."""
-    part = range(0)
-    for chunk in chunks:
-        part = range(part.stop, part.stop + chunk.shape[1])
-        wanted = frames[part.start : part.stop]
-        yield part, chunk, binding.select(trajectory[wanted.start : wanted.stop : wanted.step])
+def _launch(
+    rows: dict[str, Forecaster],
+    plan: Plan,
+    trajectory: Trajectory,
+    index: int,
+    key: Key[Array, ""],
+    conventions: str,
+    film: Film,
+) -> Iterator[_Measured]:
+    """All rows advance in step, so the truth is read and sent to the device once. Nothing here waits for a result."""
+    parts = plan.parts(index)
+    forecasts = {name: row.chunks(trajectory[: plan.start], len(parts), key) for name, row in rows.items()}
+    for part in parts:
+        truth, filming = jnp.asarray(plan.truth(trajectory, part)), index == 0 and film.wants(part)
+        measures, shots = {}, {}
+        for name, chunks in forecasts.items():
+            chunk = next(chunks)
+            measures[name] = measure_forecast(chunk, truth, key, part.start, conventions)
+            if filming:
+                shots[name] = shoot(chunk)
+        yield _Measured(index, part, (measure_truth(truth), measures), (shoot(truth[None]), shots) if filming else None)
 
 
-@jax.jit
-def _score(forecast: Chunk, truth: Float[Array, "frame *space channel"]) -> Float[Array, "metric frame channel"]:
-    scores = jnp.stack([crps(forecast, truth), vrmse(forecast, truth), spread_skill_ratio(forecast, truth)])
-    # Infinity, not NaN: means skip NaN, and a member that diverged must not be averaged away.
-    return jnp.where(jnp.isfinite(scores[:2]).all(axis=0, keepdims=True), scores, jnp.inf)
+def _one_behind(launched: Iterable[_Measured]) -> Iterator[_Measured]:
+    """Each chunk once the next is queued: waiting for it leaves the device busy, yet the queue cannot grow."""
+    return (chunk for chunk, _ in pairwise(chain(launched, [None])) if chunk is not None)
 
 
-def _views(name: str, members: Array, truth: np.ndarray | Array) -> dict[str, np.ndarray | Array]:
-    if len(members) == 1:
-        return {"Truth": truth, f"{name}\nforecast": members[0]}
-    return {"Truth": truth, **{f"{name}\nmember {k + 1}": members[k] for k in (0, 1)}, f"{name}\nmean": members.mean(0)}
+def _joined(chunks: list[Any], frames: int) -> Any:
+    """Without the frames that filled up the last chunk."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:frames], *chunks)
+
+
+def _run_teams(work: Callable[[int], None], teams: int, stopped: threading.Event) -> None:
+    if teams == 1:
+        return work(0)  # in this thread, which holds the caller's JAX settings
+    with ThreadPoolExecutor(teams) as threads:
+        futures = [threads.submit(work, team) for team in range(teams)]
+        try:
+            wait(futures, return_when=FIRST_EXCEPTION)
+        finally:
+            stopped.set()  # after an error or Ctrl-C, the other teams need not finish
+    for future in futures:
+        future.result()

@@ -55,7 +55,9 @@ def interval(samples: Float[np.ndarray, "*shape resample"], level: int = TABLE_L
     return np.concatenate([_median(ordered, last)[..., None], np.take_along_axis(ordered, ends, -1)], axis=-1)
 
 
-def _ordered(values: Float[np.ndarray, "*shape n"]) -> tuple[Float[np.ndarray, "*shape n"], Int[np.ndarray, "*shape 1"]]:
+def _ordered(
+    values: Float[np.ndarray, "*shape n"],
+) -> tuple[Float[np.ndarray, "*shape n"], Int[np.ndarray, "*shape 1"]]:
     """Sorted, and where the last number lies before the NaNs. `np.nanmedian` would loop in Python."""
     return np.sort(values), np.maximum((~np.isnan(values)).sum(axis=-1, keepdims=True) - 1, 0)
 

@@ -23,7 +23,7 @@ def wavenumbers(grid: tuple[int, ...]) -> Float[np.ndarray, " bin"]:
 def power_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
     """The mean of the members' own spectra, and not the spectrum of their mean, which is smoother than any of them.
 
-    A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. The mean mode is in none.
+    A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. None has k = 0.
     """
     fields = jnp.moveaxis(jax.vmap(without_offset)(jnp.asarray(forecast, jnp.float32)), -1, 2)
     grid = fields.shape[3:]

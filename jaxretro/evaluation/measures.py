@@ -1,0 +1,55 @@
+"""The compiled programs that reduce a chunk of frames to a few numbers each, which are all that leaves the device."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key
+
+from jaxretro.evaluation.forecasters import Chunk
+from jaxretro.scores import metrics
+from jaxretro.scores.spectra import power_spectrum
+
+
+class TruthMeasures(NamedTuple):
+    mean: Float[Array, "frame channel"]
+    variance: Float[Array, "frame channel"]
+    spectrum: Float[Array, "frame channel bin"]
+
+
+class ForecastMeasures(NamedTuple):
+    """`by_size` holds the CRPS, VRMSE and spread-skill ratio of the first members, for each of `ensemble_sizes`."""
+
+    by_size: Float[Array, "frame channel size 3"]
+    energy: Float[Array, "frame channel"]
+    spectrum: Float[Array, "frame channel bin"]
+    ranks: Int[Array, "frame channel rank"] | None
+
+
+def ensemble_sizes(members: int) -> list[int]:
+    """The powers of two below `members`, and that."""
+    return [*(2**power for power in range((members - 1).bit_length())), members]
+
+
+@jax.jit
+def measure_truth(truth: Float[Array, "frame *space channel"]) -> TruthMeasures:
+    return TruthMeasures(metrics.grid_mean(truth), metrics.grid_variance(truth), power_spectrum(truth[None]))
+
+
+@partial(jax.jit, static_argnames="conventions")
+def measure_forecast(
+    forecast: Chunk, truth: Float[Array, "frame *space channel"], key: Key[Array, ""], first_step: int, conventions: str
+) -> ForecastMeasures:
+    def papers_scores(members: Chunk) -> Float[Array, "frame channel 3"]:
+        crps, vrmse = metrics.crps(members, truth), metrics.vrmse(members, truth, conventions)
+        return jnp.stack([crps, vrmse, metrics.spread_skill_ratio(members, truth, conventions)], axis=-1)
+
+    # Negative, since the forecast's noise folds in the numbers of its network calls.
+    tie_keys = jax.vmap(partial(jax.random.fold_in, key))(-1 - first_step - jnp.arange(len(truth)))
+    return ForecastMeasures(
+        jnp.stack([papers_scores(forecast[:size]) for size in ensemble_sizes(len(forecast))], axis=2),
+        metrics.energy_score(forecast, truth),
+        power_spectrum(forecast),
+        metrics.rank_histogram(forecast, truth, tie_keys) if len(forecast) > 1 else None,
+    )

@@ -1,0 +1,54 @@
+"""An evaluation's aggregates as CSV files."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from jaxretro.evaluation.results import ALL_METRICS, METRICS, Breakdown, Evaluation, Row
+from jaxretro.files import staged
+from jaxretro.scores.bootstrap import Interval
+
+Line = Sequence[object]
+
+_GAINS = "baseline", "improvement", "improvement_low", "improvement_high"
+
+
+def write_tables(evaluation: Evaluation, folder: Path) -> None:
+    _write(folder / "summary.csv", Row._fields, evaluation.summary())
+    _write(folder / "overall.csv", (*Row._fields, *_GAINS), _overall(evaluation))
+    for by in get_args(Breakdown):
+        _write(folder / f"by_{by}.csv", ("model", "metric", by, *Interval._fields, *_GAINS), _by(evaluation, by))
+
+
+def _overall(evaluation: Evaluation) -> Iterator[Line]:
+    baseline = evaluation.baseline
+    for row in evaluation.summary(ALL_METRICS):
+        yield *row, *_gains(row.metric, baseline, evaluation.improvement(row.model, baseline, row.metric))
+
+
+def _by(evaluation: Evaluation, by: Breakdown) -> Iterator[Line]:
+    baseline = evaluation.baseline
+    for metric in METRICS if by == "size" else ALL_METRICS:
+        medians, gains = evaluation.medians(metric, by), evaluation.improvements(metric, by)
+        for model, scores, changes in zip(evaluation.models, medians.values, gains.values, strict=True):
+            for label, score, change in zip(medians[by].values.tolist(), scores, changes, strict=True):
+                if not np.isnan(score[0]):
+                    yield model, metric, label, *score, *_gains(metric, baseline, change)
+
+
+def _gains(metric: str, baseline: str, gain: Iterable[float]) -> Line:
+    """A lower spread-skill ratio is no improvement."""
+    return [""] * len(_GAINS) if metric == "ssr" else [baseline, *gain]
+
+
+def _write(path: Path, header: Line, lines: Iterable[Line]) -> None:
+    with staged(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *(map(_as_text, line) for line in lines)])
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
