@@ -1,91 +1,163 @@
-import csv
+import dataclasses
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-import xarray as xr
-from helpers import Extrapolator, random_walks
+from helpers import DATA, Extrapolator, random_walks
 
-from jaxretro import InputError, Trajectory, evaluate, retrofit, rollout
+from jaxretro import InputError, Trajectory, evaluate, open_well, retrofit, rollout, stream
+from jaxretro.binding import Binding, Channel
+from jaxretro.data.spans import Spans
+from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.job import model_names
-from jaxretro.evaluation.report import write_report
+from jaxretro.evaluation.plan import Plan, make_plan
+from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.scores import metrics
 from jaxretro.weights import with_arrays
 
+KEY = jax.random.key(0)
+
 
 def test_scores_are_those_of_plain_rollouts_on_shared_frames(monkeypatch):
-    monkeypatch.setattr("jaxretro.forecast._CHUNK_FRAMES", 4)
+    monkeypatch.setattr("jaxretro.forecast._CHUNK_FRAMES", 9)
+    reads, read = [], Plan.truth
+    monkeypatch.setattr(Plan, "truth", lambda *arguments: reads.append(arguments[-1]) or read(*arguments))
     names = ("u", "v")
-    data = [*random_walks(1, frames=30, names=names), *random_walks(1, frames=17, names=names, seed=1)]
-    fine = retrofit(Extrapolator(names, time_stride=2), key=jax.random.key(0))
+    data = [*random_walks(1, frames=36, names=names), *random_walks(1, frames=17, names=names, seed=1)]
+    fine = retrofit(Extrapolator(names, time_stride=2), key=KEY)
     coarse = Extrapolator(names[::-1], time_stride=3)
-    scores = evaluate({"fine": fine, "coarse": coarse}, data, members=3, seed=7).scores
-    assert scores["lead"].values.tolist() == [6, 12, 18, 24]
+    options = {"members": 3, "seed": 7, "conventions": "lola", "perturbation": 0, "devices": jax.devices()[:1]}
+    scores = evaluate({"fine": fine, "coarse": coarse}, data, **options).scores
+    assert scores["lead"].values.tolist() == [6, 12, 18, 24, 30]
+    assert scores["model"].values.tolist() == ["fine", "coarse", "persistence", "climatology"]
+    assert reads == [range(2), range(2, 4), range(4, 5), range(2)]  # once for all rows, with one short chunk
 
-    for index, (trajectory, leads) in enumerate(zip(data, (4, 2), strict=True)):
-        truth, history = trajectory.fields[9::6], trajectory[:4]
+    @jax.jit
+    def score(forecast, truth):
+        return {
+            "crps": metrics.crps(forecast, truth),
+            "vrmse": metrics.vrmse(forecast, truth, "lola"),
+            "energy": metrics.energy_score(forecast, truth),
+            "ssr": metrics.spread_skill_ratio(forecast, truth, "lola"),
+        }
+
+    truth = data[0].fields[9::6].copy()  # one shape for both trajectories, to compile less
+    for index, leads in enumerate((5, 2)):
+        history, truth[:leads] = data[index][:4], data[index].fields[9::6]
         key = jax.random.fold_in(jax.random.key(7), index)
         forecasts = {
-            "fine": rollout(fine, history, 3 * leads, members=3, key=key)[:, 2::3],
-            "coarse": rollout(coarse, history, 2 * leads)[:, 1::2, :, ::-1],
-            "persistence": np.repeat(history.fields[None, -1:], leads, axis=1),
+            "fine": rollout(fine, history, 15, members=3, key=key)[:, 2::3],
+            "coarse": rollout(coarse, history, 10)[:, 1::2, :, ::-1],
+            "persistence": np.repeat(history.fields[None, -1:], 5, axis=1),
         }
+        own = scores.isel(trajectory=index)
         for model, forecast in forecasts.items():
-            for name, metric in {
-                "crps": metrics.crps,
-                "vrmse": metrics.vrmse,
-                "ssr": metrics.spread_skill_ratio,
-            }.items():
-                actual = scores[name].sel(model=model)[index]
-                np.testing.assert_allclose(actual[:leads], metric(forecast, truth), rtol=1e-4)
-                assert np.isnan(actual[leads:]).all()
+            for name, expected in score(forecast, truth).items():
+                np.testing.assert_allclose(own[name].sel(model=model)[:leads], expected[:leads], rtol=1e-4)
+                assert np.isnan(own[name].sel(model=model)[leads:]).all()
+        for name, expected in score(forecasts["fine"][:2], truth).items():
+            if name != "energy":
+                actual = own[f"{name}_by_size"].sel(model="fine", size=2)
+                np.testing.assert_allclose(actual[:leads], expected[:leads].mean(axis=1), rtol=1e-4)
+        assert (own["rank_histogram"].sel(model="fine").sum("rank") == 6 * leads).all()
 
 
-def test_climatology_is_calibrated_on_independent_frames():
+def test_climatology_is_calibrated_on_independent_frames_and_scaling_weighs_fields_alike():
+    names, scale = ("small", "large", "constant"), np.array([1, 1000, 0])
     climate, data = (
-        [Trajectory(frames, names=["u"]) for frames in np.random.default_rng(seed).normal(size=(8, 100, 400, 1))]
-        for seed in (0, 1)
+        [Trajectory(0.1 + scale * frames, names=names) for frames in rng.normal(size=(8, 100, 400, 3))]
+        for rng in map(np.random.default_rng, (0, 1))
     )
-    summary = {row[:2]: row.median for row in evaluate({"m": Extrapolator()}, data, climate=climate, steps=3).summary()}
-    assert summary["climatology", "crps"] == pytest.approx(1 / np.sqrt(np.pi), rel=0.03)
-    assert summary["persistence", "crps"] == pytest.approx(2 / np.sqrt(np.pi), rel=0.03)
+    model = Extrapolator(names)
+    evaluation = evaluate({"m": model}, data, climate=climate, steps=3, perturbation=0, devices=jax.devices()[:1])
+    summary = {row[:2]: row.median for row in evaluation.summary(("scaled_crps", "ssr"))}
+    assert summary["climatology", "scaled_crps"] == pytest.approx(1 / np.sqrt(np.pi), rel=0.03)
+    assert summary["persistence", "scaled_crps"] == pytest.approx(2 / np.sqrt(np.pi), rel=0.03)
     assert summary["climatology", "ssr"] == pytest.approx(1, rel=0.03)
     assert ("m", "ssr") not in summary
+    by_field = evaluation.medians("crps", "field").sel(model="climatology", bound="median")
+    np.testing.assert_allclose(by_field, scale / np.sqrt(np.pi), rtol=0.03)
+
+    scores = evaluation.scores.sel(model="climatology")
+    counts = scores["rank_histogram"].sum("trajectory")
+    np.testing.assert_allclose(counts / counts.mean("rank"), 1, atol=0.2)  # the constant field's by its ties
+    for metric in ("ssr", "scaled_crps", "spectral_error"):
+        assert np.isnan(scores[metric]).any(["trajectory", "lead"]).values.tolist() == [False, False, True]
+    assert evaluation.baseline == "climatology"
 
 
-def test_a_diverged_forecast_is_not_averaged_away(tmp_path):
+def test_a_diverged_forecast_is_not_averaged_away():
     sim = Extrapolator()
-    evaluation = evaluate({"wild": with_arrays(sim, {"output.kernel": 1e9 * sim.output.kernel[...]})}, random_walks())
+    wild = with_arrays(sim, {"output.kernel": 1e9 * sim.output.kernel[...]})
+    evaluation = evaluate({"tame": sim, "wild": wild}, random_walks(), members=2, devices=jax.devices()[:1])
     assert np.isfinite(evaluation.scores["crps"].sel(model="wild", lead=1)).all()
-    assert (evaluation.summary()[0].median, evaluation.diverged("wild")) == (np.inf, 4)
-    write_report(evaluation, tmp_path)
-    assert "non-finite values on 4 trajectories" in (tmp_path / "report.html").read_text()
+    assert (evaluation.diverged("wild"), evaluation.diverged("tame")) == (4, 0)
+    for metric in ("crps", "vrmse", "ssr", "scaled_crps", "energy", "spectral_error"):
+        assert evaluation.median("perturbed", metric).median == np.inf
+    assert evaluation.improvement("tame", "wild") == (100, 100, 100)
+    finite = np.isfinite(evaluation.scores["crps"].sel(model="perturbed"))
+    assert evaluation.scores["rank_histogram"].sel(model="perturbed").sum() == 6 * finite.sum()
 
 
-@pytest.mark.parametrize("grid", [(6,), (6, 4), (4, 3, 2)])
-def test_report_holds_tables_and_pictures_and_names_stay_text(tmp_path, grid):
-    field, model = "<script>$\\bad$", "=HYPERLINK(<b>)"
-    sim = retrofit(Extrapolator((field,)), key=jax.random.key(0))
-    evaluation = evaluate({model: sim}, random_walks(2, frames=5, grid=grid, names=(field,)), members=2)
-    write_report(evaluation, tmp_path, "<i>")
-
-    page = (tmp_path / "report.html").read_text()
-    assert page.count("data:image/png;base64,") == 2
-    assert not any(tag in page for tag in ("<script>", "<b>", "<i>"))
-    header, first, *_ = csv.reader((tmp_path / "summary.csv").read_text().splitlines())
-    assert header == ["model", "metric", "median", "low", "high"]
-    assert first == [f"'{model}", "crps", *map(str, evaluation.summary()[0][2:])]
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "scores.nc"), evaluation.scores)
-    with pytest.raises(InputError, match="already holds a report"):
-        write_report(evaluation, tmp_path)
+@pytest.mark.parametrize(("count", "devices"), [(1, 2), (3, 2)])  # sharing the members, and the trajectories
+def test_scores_do_not_depend_on_the_devices(count, devices):
+    models, data = {"base": Extrapolator(), "model": retrofit(Extrapolator(), key=KEY)}, random_walks(count)
+    one, every = (evaluate(models, data, members=2, devices=jax.devices()[:n]).scores for n in (1, devices))
+    for name in ("crps", "spectrum", "rank_histogram"):
+        np.testing.assert_allclose(every[name], one[name], rtol=1e-5)
 
 
-def test_models_that_cannot_be_compared_are_refused():
-    with pytest.raises(InputError, match="a forecasts u, but b forecasts v"):
-        evaluate({"a": Extrapolator(), "b": Extrapolator(("v",))}, random_walks())
-    with pytest.raises(InputError, match="has 2 frames, but scoring one takes 3"):
-        evaluate({"a": Extrapolator()}, random_walks(frames=2))
+@pytest.mark.parametrize("member_chunk", [None, 1])
+def test_perturbed_members_are_rollouts_from_their_own_histories(member_chunk):
+    sim, history = Extrapolator().with_limits(member_chunk=member_chunk), random_walks()[0][:2]
+    offsets = np.random.default_rng(0).normal(size=(3, 6, 1)).astype(np.float32)
+    actual = np.concatenate(list(stream(sim, history, 4, chunk=2, perturbations=offsets)), axis=1)
+    expected = [rollout(sim, Trajectory(history.fields + offset, names=["u"]), 4)[0] for offset in offsets]
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+    with pytest.raises(InputError, match=r"one frame of shape \(6, 1\) for each member"):
+        stream(sim, history, 4, perturbations=offsets[0])
+    with pytest.raises(InputError, match="for a deterministic simulator"):
+        stream(retrofit(sim, key=KEY), history, 4, perturbations=offsets)
+
+
+def test_perturbations_have_the_stated_size_and_keep_a_logarithm_defined():
+    sim = Extrapolator()
+    still = with_arrays(sim, {"output.kernel": 0 * sim.output.kernel[...]})
+    still.binding = Binding(channels=(Channel(name="u", transform="log", std=7),))
+    data = [Trajectory(np.random.default_rng(0).lognormal(0, 3, size=(200, 500, 1)), names=["u"])]
+    plan = make_plan({"still": still}, data, data, members=8, start=2, steps=1)
+    row = forecasters.perturbed(still, plan, 8, jax.devices()[:1], Spans(data, 1), amplitude=0.5)
+    [forecast] = row.chunks(data[0][:2], 1, KEY)
+    assert np.log(forecast / data[0].fields[None, 1:2]).std() == pytest.approx(0.5 * 3, rel=0.05)
+
+
+def test_one_chunk_length_holds_whole_network_calls_and_wastes_little():
+    sim = Extrapolator()
+    data = [*random_walks(1, frames=21), *random_walks(1, frames=61)]
+    assert make_plan({"m": sim}, data, data, 2, None, None).chunk == 20
+    sim.frames_per_call = 7
+    assert make_plan({"m": sim}, data, data, 2, None, None).chunk == 21
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"models": {"a": Extrapolator(), "b": Extrapolator(("v",))}}, "a forecasts u, but b forecasts v"),
+        ({"models": {"perturbed": Extrapolator()}}, "cannot be named perturbed"),
+        ({"data": random_walks(frames=2)}, "has 2 frames, but scoring one takes 3"),
+        ({"climate": random_walks(grid=(5,))}, "the grids differ"),
+        ({"baseline": "b"}, "the rows are a, persistence, climatology, perturbed"),
+        ({"baseline": "perturbed", "perturbation": 0}, "no row 'perturbed'"),
+        ({"baseline": "a"}, "the only model"),
+        ({"perturbation": np.nan}, "finite number"),
+        ({"conventions": "well"}, "paper, lola, the_well"),
+        ({"regimes": ["laminar"]}, "each of the 4 trajectories"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(**{"models": {"a": Extrapolator()}, "data": random_walks()} | options)
 
 
 def test_models_are_named_after_their_folders():
@@ -94,8 +166,14 @@ def test_models_are_named_after_their_folders():
     assert model_names([Path("a/climatology")]) == ["a/climatology"]
 
 
-@pytest.mark.parametrize("count", [2, 5])  # with four devices: two for each trajectory, and one
-def test_scores_do_not_depend_on_the_devices(count):
-    models, data = {"model": retrofit(Extrapolator(), key=jax.random.key(0))}, random_walks(count)
-    one, every = (evaluate(models, data, members=4, devices=devices) for devices in (jax.devices()[:1], None))
-    np.testing.assert_allclose(every.scores.crps, one.scores.crps, rtol=1e-5)
+def test_regimes_come_from_file_names():
+    data = open_well(DATA / "well" / "viscoelastic_instability", "test")
+    assert find_regimes([data]) == [["transition + SAR", "CAR", "EIT", *["transition + SAR"] * 4]]
+
+    def regimes(*endings):
+        paths = [Path(f"viscoelastic_instability_{ending}.hdf5") for ending in endings]
+        data.files = [dataclasses.replace(data.files[0], path=path) for path in paths]
+        return find_regimes([data])[0]
+
+    assert regimes("v2_EIT", "v2_transtochaos_EIT_L") == ["EIT", "transition + SAR"]
+    assert regimes("Re_100", "Re_200", "chunk_3", "00016") == ["Re_100", "Re_200", "all", "all"]

@@ -1,3 +1,6 @@
+from functools import partial
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +9,8 @@ import scoringrules
 from helpers import DATA, relative_error
 
 from jaxretro import InputError, fair_crps
-from jaxretro.scores import metrics
-from jaxretro.scores.bootstrap import bootstrap_improvement, bootstrap_median
+from jaxretro.scores import metrics, spectra
+from jaxretro.scores.bootstrap import bootstrap_improvement, bootstrap_median, interval, resampled_medians
 from jaxretro.simulator import Prediction
 from jaxretro.training.objectives import score
 
@@ -99,11 +102,15 @@ def test_members_on_the_wrong_axis_are_refused():
         ("paper_skill", metrics.skill),
         ("paper_spread", lambda forecast, _: metrics.spread(forecast)),
         ("paper_ssr", metrics.spread_skill_ratio),
+        ("lola_vrmse", partial(metrics.vrmse, conventions="lola")),
+        ("well_vrmse", partial(metrics.vrmse, conventions="the_well")),
+        ("lola_spread_skill", partial(metrics.spread_skill_ratio, conventions="lola")),
+        ("lola_energy_score", metrics.energy_score),
     ],
 )
 def test_metrics_match_the_reference_values(name, metric):
     for size, expected in zip(ORACLE["ensemble_sizes"].astype(int), ORACLE[name], strict=True):
-        if size > 1 or name != "scoringrules_crps_fair":
+        if size > 1 or name not in ("scoringrules_crps_fair", "lola_spread_skill"):
             actual = jax.jit(jax.vmap(metric))(ORACLE["ensemble"][:, :size], ORACLE["truth"])
             np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
@@ -126,12 +133,79 @@ def test_masked_loss_and_its_gradient_at_ties_match_upstream():
     np.testing.assert_allclose(gradient, ORACLE["lola_masked_loss_grad"], atol=1e-10)
 
 
-def test_bootstrap_interval_covers_the_true_median():
-    samples = np.random.default_rng(0).lognormal(size=(300, 60))
-    intervals = [bootstrap_median(sample, seed) for seed, sample in enumerate(samples)]
-    assert 0.88 < np.mean([low <= 1 <= high for _, low, high in intervals]) < 0.98
+def test_spectra_and_their_error_match_lolas():
+    ours, truth = (
+        np.asarray(jax.jit(jax.vmap(spectra.power_spectrum))(array))
+        for array in (ORACLE["ensemble"], ORACLE["truth"][:, None])
+    )
+    edges = spectra.wavenumbers((24, 16))
+    np.testing.assert_allclose(edges, ORACLE["lola_wavenumbers"], rtol=1e-6)
+    np.testing.assert_allclose(truth, ORACLE["lola_spectrum_truth"], rtol=1e-5)
+    np.testing.assert_allclose(ours, ORACLE["lola_spectrum_members"].mean(axis=1), rtol=1e-5)
+    error = spectra.spectral_error(ours, truth, edges, 1e-6)
+    np.testing.assert_allclose(error, ORACLE["lola_rmse_p_log"][-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("grid", [(9,), (7, 10), (6, 1), (4, 6, 5)])
+def test_spectrum_is_the_binned_full_fft_on_any_grid(grid):
+    field = np.random.default_rng(0).normal(size=grid)
+    radii = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0)
+    power, edges = abs(np.fft.fftn(field)) ** 2 / field.size, np.array([0, *spectra.wavenumbers(grid)]) + 1e-12
+    expected = [power[(low < radii) & (radii <= high)].mean() for low, high in pairwise(edges)]
+    np.testing.assert_allclose(jax.jit(spectra.power_spectrum)(field[None, None, ..., None])[0, 0], expected, rtol=1e-5)
+
+
+@jax.jit
+def calibration(forecast, truth):
+    counts = metrics.rank_histogram(forecast, truth, np.random.default_rng(2).random(truth.shape, np.float32))[0, 0]
+    return metrics.spread_skill_ratio(forecast, truth)[0, 0], counts / counts.mean()
+
+
+@pytest.mark.parametrize("members", [2, 16])
+def test_a_calibrated_ensemble_has_a_ratio_of_one_and_flat_ranks(members):
+    signal = np.random.default_rng(1).normal(0, 5, size=(1, 200_000, 1))
+    forecast, truth = (noise[..., None, :, None] for noise in draw(members, 200_000))
+    for rounded in (np.asarray, np.rint):  # whole numbers tie often
+        ratio, ranks = calibration(rounded(signal + forecast), rounded(signal + truth))
+        assert ratio == pytest.approx(1, abs=0.01)
+        np.testing.assert_allclose(ranks, 1, atol=0.04)
+
+    ratio, ranks = calibration(signal + forecast / 2, signal + truth)
+    assert ratio < 0.6
+    assert min(ranks[0], ranks[-1]) > 1.5 * ranks[members // 2]
+    _, ranks = calibration(signal + forecast + 1, signal + truth)
+    assert (np.diff(ranks) < 0).all()
+
+
+def test_sums_over_members_are_the_same_off_the_cpu(monkeypatch):
+    forecast = jnp.asarray(draw(5, 7)[0])
+    looped = metrics.member_sum(jnp.square, forecast)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(metrics.member_sum(jnp.square, forecast), looped, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("distribution", "median"), [("normal", 0), ("lognormal", 1), ("exponential", np.log(2))])
+@pytest.mark.parametrize(("level", "least", "most"), [(95, 0.89, 0.97), (68, 0.62, 0.73)])
+def test_bootstrap_interval_covers_the_true_median(distribution, median, level, least, most):
+    samples = getattr(np.random.default_rng(0), distribution)(size=(20, 100, 60))
+    bounds = np.concatenate([interval(resampled_medians(batch, seed), level) for seed, batch in enumerate(samples)])
+    assert least < np.mean((bounds[:, 1] <= median) & (median <= bounds[:, 2])) < most
+
+
+def test_bootstrap_interval_covers_the_true_improvement():
+    rng = np.random.default_rng(0)
+    baseline, model = rng.lognormal(size=(200, 60)) * rng.lognormal(0, 0.2, size=(2, 200, 60))
+    gains = [bootstrap_improvement(0.7 * model[seed], baseline[seed], seed) for seed in range(200)]
+    assert 0.9 < np.mean([low <= 30 <= high for _, low, high in gains]) < 1
 
 
 def test_improvement_is_paired():
     baseline = np.random.default_rng(0).lognormal(size=31)
     np.testing.assert_allclose(bootstrap_improvement(0.6 * baseline, baseline), 40)
+
+
+def test_bootstrap_skips_what_does_not_apply_and_keeps_infinity():
+    assert bootstrap_median(np.array([np.nan, 2, np.nan])) == (2, 2, 2)
+    assert np.isnan(bootstrap_median(np.full(3, np.nan))).all()
+    assert bootstrap_median(np.array([1, 1, 1, np.inf, np.inf])) == (1, 1, np.inf)
+    assert bootstrap_improvement(np.full(3, np.inf), np.full(3, np.inf)) == (0, 0, 0)

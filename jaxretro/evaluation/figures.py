@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from jaxretro.evaluation.results import Evaluation, intervals, resample
+from jaxretro.evaluation.results import REFERENCES, Evaluation, intervals, resample
 from jaxretro.scores.bootstrap import FIGURE_LEVEL
 
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ _COLORS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 _REFERENCE_PENS = {
     "persistence": Pen("#7b848c", "dotted"),
     "climatology": Pen("#7b848c", "dashed"),
-    "perturbed": Pen("#8c6d4f", "dashed"),
+    "perturbed": Pen("#7b3294", "dashed"),
 }
 _STYLE: Any = {
     "font.size": 9,
@@ -84,7 +84,9 @@ def field_by_lead(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str
 @_chart
 def by_size(axes: Axes, evaluation: Evaluation, metric: str, pens: dict[str, Pen]) -> None:
     medians = evaluation.medians(metric, "size", FIGURE_LEVEL)
-    _bands(axes, medians, pens, metric, marker="o")
+    # A row with one member is a level line, for the ensembles to cross.
+    medians = medians.where(medians["members"] > 1, medians.sel(size=1, drop=True))
+    _bands(axes, medians, pens, metric)
     axes.set(xscale="log", xlabel="members")
     axes.set_xticks(medians["size"].values, medians["size"].values)
     axes.xaxis.set_minor_locator(NullLocator())
@@ -132,15 +134,16 @@ def rank_histogram(axes: Axes, evaluation: Evaluation, field: str, pens: dict[st
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str, **style: Any) -> None:
+def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str) -> None:
     """Takes `(model, x, bound)`."""
     medians = medians.where(np.isfinite(medians))
     for model, pen in pens.items():
         median, low, high = medians.sel(model=model).transpose("bound", ...)
-        _line(axes, median, pen, **style)
+        _line(axes, median, pen)
         axes.fill_between(median[median.dims[0]], low, high, color=pen.color, alpha=0.15, linewidth=0)
     # A row on its way to infinity must not flatten the others.
-    limit = 5 * medians.sel(model=["persistence", "climatology"]).fillna(0).max().item()
+    peaks = medians.max(medians.dims[1:]).to_series()
+    limit = 5 * np.fmax(peaks[["persistence", "climatology"]].max(), peaks.drop([*REFERENCES], errors="ignore").min())
     top = min(axes.get_ylim()[1], limit) if limit > 0 else axes.get_ylim()[1]
     if metric == "ssr":
         axes.axhline(1, color="0.8", linewidth=1, zorder=0)

@@ -11,6 +11,8 @@ from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.scores import metrics
 from jaxretro.scores.spectra import power_spectrum
 
+Frames = Float[Array, "frame *space channel"]
+
 
 class TruthMeasures(NamedTuple):
     mean: Float[Array, "frame channel"]
@@ -33,23 +35,27 @@ def ensemble_sizes(members: int) -> list[int]:
 
 
 @jax.jit
-def measure_truth(truth: Float[Array, "frame *space channel"]) -> TruthMeasures:
+def measure_truth(truth: Frames) -> TruthMeasures:
     return TruthMeasures(metrics.grid_mean(truth), metrics.grid_variance(truth), power_spectrum(truth[None]))
 
 
+@partial(jax.jit, static_argnames="shape")
+def draw_tie_breaks(key: Key[Array, ""], first_step: int, shape: tuple[int, ...]) -> Frames:
+    """Each frame's depend on its step, and not on the chunks."""
+    # Counting down, since the forecast's noise folds in the numbers of its network calls.
+    steps = -1 - first_step - jnp.arange(shape[0])
+    return jax.vmap(lambda step: jax.random.uniform(jax.random.fold_in(key, step), shape[1:]))(steps)
+
+
 @partial(jax.jit, static_argnames="conventions")
-def measure_forecast(
-    forecast: Chunk, truth: Float[Array, "frame *space channel"], key: Key[Array, ""], first_step: int, conventions: str
-) -> ForecastMeasures:
+def measure_forecast(forecast: Chunk, truth: Frames, tie_breaks: Frames, conventions: str) -> ForecastMeasures:
     def papers_scores(members: Chunk) -> Float[Array, "frame channel 3"]:
         crps, vrmse = metrics.crps(members, truth), metrics.vrmse(members, truth, conventions)
         return jnp.stack([crps, vrmse, metrics.spread_skill_ratio(members, truth, conventions)], axis=-1)
 
-    # Negative, since the forecast's noise folds in the numbers of its network calls.
-    tie_keys = jax.vmap(partial(jax.random.fold_in, key))(-1 - first_step - jnp.arange(len(truth)))
     return ForecastMeasures(
         jnp.stack([papers_scores(forecast[:size]) for size in ensemble_sizes(len(forecast))], axis=2),
         metrics.energy_score(forecast, truth),
         power_spectrum(forecast),
-        metrics.rank_histogram(forecast, truth, tie_keys) if len(forecast) > 1 else None,
+        metrics.rank_histogram(forecast, truth, tie_breaks) if len(forecast) > 1 else None,
     )

@@ -76,8 +76,7 @@ def make_plan(
             sim.check(trajectory[:start], sim.history_length)
     for trajectory in (*data, *climate):
         binding.locate(trajectory)
-    # On the finest grid that any model takes, since its members' perturbations come from the climate.
-    for sim in sims:
+    for sim in sims:  # on each model's own grid, since perturbations are drawn on that
         require_one_grid([sim.binding.regrid(trajectory) for trajectory in (*data, *climate)])
 
     lengths = tuple(len(range(start - 1 + stride, len(trajectory), stride)[:steps]) for trajectory in data)

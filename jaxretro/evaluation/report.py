@@ -15,7 +15,7 @@ from jaxretro.evaluation.results import Evaluation
 from jaxretro.evaluation.tables import write_tables
 from jaxretro.evaluation.verdict import judge, percent, reach_verdict
 from jaxretro.files import staged
-from jaxretro.scores.bootstrap import Interval
+from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, Interval
 
 TITLES = {
     "crps": "CRPS",
@@ -67,6 +67,7 @@ def _render(evaluation: Evaluation, title: str) -> str:
         evaluation=evaluation,
         verdict=reach_verdict(evaluation),
         judge=judge,
+        fewest=FEWEST_TRAJECTORIES,
         titles=TITLES,
         figures=figures,
         pens=figures.pens(evaluation),

@@ -100,7 +100,9 @@ class Evaluation:
 
     def improvement(self, model: str, baseline: str, metric: str = "crps") -> Interval:
         """How much lower `model` scores than `baseline`, in percent."""
-        return bootstrap.bootstrap_improvement(*(self.per_trajectory(row, metric) for row in (model, baseline)))
+        return bootstrap.bootstrap_improvement(
+            self.per_trajectory(model, metric), self.per_trajectory(baseline, metric)
+        )
 
     def medians(self, metric: str, by: Breakdown, level: int = TABLE_LEVEL) -> xr.DataArray:
         """Bootstrap medians over `(model, by, bound)`; the bounds are `median`, `low` and `high`."""

@@ -18,9 +18,15 @@ from jaxretro.errors import InputError, by, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
 from jaxretro.evaluation.forecasters import Forecaster
-from jaxretro.evaluation.measures import ForecastMeasures, TruthMeasures, measure_forecast, measure_truth
+from jaxretro.evaluation.measures import (
+    ForecastMeasures,
+    TruthMeasures,
+    draw_tie_breaks,
+    measure_forecast,
+    measure_truth,
+)
 from jaxretro.evaluation.plan import Plan, make_plan
-from jaxretro.evaluation.regimes import find_regimes
+from jaxretro.evaluation.regimes import NO_REGIME, find_regimes
 from jaxretro.evaluation.results import REFERENCES, Evaluation
 from jaxretro.evaluation.tally import Tally
 from jaxretro.progress import progress_bar
@@ -74,7 +80,7 @@ def evaluate(
         devices: those that share the work; all of this host's by default.
     """
     if regimes is None:
-        regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else ["all"] * len(data)
+        regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
     data, pool = list(data), list(data if climate is None else climate)
     if not data or not pool:
         raise InputError("there are no trajectories to score")
@@ -186,10 +192,11 @@ def _launch(
     forecasts = {name: row.chunks(trajectory[: plan.start], len(parts), key) for name, row in rows.items()}
     for part in parts:
         truth, filming = jnp.asarray(plan.truth(trajectory, part)), index == 0 and film.wants(part)
+        tie_breaks = draw_tie_breaks(key, part.start, truth.shape)
         measures, shots = {}, {}
         for name, chunks in forecasts.items():
             chunk = next(chunks)
-            measures[name] = measure_forecast(chunk, truth, key, part.start, conventions)
+            measures[name] = measure_forecast(chunk, truth, tie_breaks, conventions)
             if filming:
                 shots[name] = shoot(chunk)
         yield _Measured(index, part, (measure_truth(truth), measures), (shoot(truth[None]), shots) if filming else None)

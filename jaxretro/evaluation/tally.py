@@ -64,7 +64,7 @@ class Tally:
 
     def _scores(self, forecast: ForecastMeasures, truth: TruthMeasures) -> dict[str, np.ndarray]:
         # Infinity, not NaN: means skip NaN, and a member that diverged must not be averaged away.
-        finite = np.isfinite(forecast.by_size[..., :2]).all(axis=-1)
+        finite = np.isfinite(forecast.by_size[..., 0]) & np.isfinite(forecast.by_size[..., 1])
         by_size = np.where(finite[..., None], forecast.by_size, np.inf)
         by_size[:, :, 0, METRICS.index("ssr")] = np.nan  # one member has no spread
         finite = finite[:, :, -1]
@@ -84,7 +84,7 @@ class Tally:
     def _write(self, place: tuple[int, ...], **values: ArrayLike) -> None:
         """Short trajectories and single members fill only the start of their axes."""
         for name, array in values.items():
-            self.arrays[name][*place, *map(slice, np.shape(array))] = array
+            self.arrays[name][place][tuple(map(slice, np.shape(array)))] = array
 
 
 def _or_infinity(values: Float[ArrayLike, "*shape"]) -> Float[np.ndarray, "*shape"]:

@@ -13,7 +13,7 @@ _CALIBRATED = 0.8, 1.25
 
 
 class Verdict(NamedTuple):
-    """On the best model. To be `better` it must beat the baseline and the references. `caveats` are reasons to doubt."""
+    """On the best model, which is `better` only if it beats both the baseline and the references."""
 
     outcome: Outcome
     headline: str
@@ -76,12 +76,14 @@ def _in_words(gain: Interval, count: int) -> str:
     change = f"{percent(abs(gain.median))} {'lower' if gain.median >= 0 else 'higher'}"
     if count < FEWEST_TRAJECTORIES:
         return change
-    bounds = f"95% interval: {percent(-gain.high, '+')} to {percent(-gain.low, '+')}"
-    return f"{'no clear difference' if judge(gain, count) == 'unclear' else change} ({bounds})"
+    if judge(gain, count) == "unclear":
+        return f"no clear difference (95% interval: {percent(-gain.high, '+')} to {percent(-gain.low, '+')})"
+    least, most = sorted((abs(gain.low), abs(gain.high)))
+    return f"{change} (95% interval: {percent(least)} to {percent(most)})"
 
 
 def percent(value: float, sign: str = "") -> str:
-    digits = ".1f" if abs(value) < 1e4 else ".1e"
+    digits = ".1f" if 0.1 <= abs(value) < 1e3 else ".0f" if 1e3 <= abs(value) < 1e6 else ".1g"
     return f"{value + 0:{sign}{digits}}%".replace("inf", "\N{INFINITY}")  # + 0 turns -0.0 into 0.0
 
 
@@ -90,7 +92,7 @@ def _calibration(evaluation: Evaluation, model: str) -> list[str]:
     if not math.isfinite(ratio):
         return []
     meaning = "overconfident" if ratio < low else "too dispersed" if ratio > high else "near 1, as it should be"
-    return [f"The ensemble's spread-skill ratio is {ratio:.2f}: {meaning}."]
+    return [f"The ensemble's spread-skill ratio is {ratio:#.3g}: {meaning}."]
 
 
 def _doubts(evaluation: Evaluation, count: int) -> list[str]:

@@ -1,9 +1,11 @@
 """Scores per frame and field: those of the paper's section D.1, which are plain means over the grid, and more."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jaxtyping import Array, ArrayLike, Float, Int, Key, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxretro.errors import InputError
 from jaxretro.scores.conventions import find_conventions
@@ -23,14 +25,16 @@ def skill(forecast: Forecast, truth: Truth) -> Score:
     """The RMSE of the ensemble mean."""
     forecast, truth = as_ensemble(forecast, truth)
     # Subtracting first keeps the digits of a small error on a large offset.
-    return jnp.sqrt(grid_mean((forecast - truth[None]).mean(axis=0) ** 2))
+    return jnp.sqrt(grid_mean(member_sum(lambda member: member - truth, forecast) ** 2)) / len(forecast)
 
 
 def spread(forecast: Forecast) -> Score:
     """The root of the unbiased ensemble variance; NaN for one member."""
-    forecast = jnp.asarray(forecast)
-    # Equal members must give exactly 0, which the rounding of their mean would spoil.
-    return jnp.sqrt(grid_mean(jnp.var(forecast - forecast[:1], axis=0, ddof=1)))
+    forecast, first = as_ensemble(forecast, jnp.asarray(forecast)[0])
+    # Measured from one of them, equal members give exactly 0, which the rounding of their mean would spoil.
+    mean = member_sum(lambda member: member - first, forecast) / len(forecast)
+    squares = member_sum(lambda member: (member - first - mean) ** 2, forecast)
+    return jnp.sqrt(grid_mean(squares) / (len(forecast) - 1))
 
 
 def vrmse(forecast: Forecast, truth: Truth, conventions: str = "paper") -> Score:
@@ -61,16 +65,25 @@ def energy_score(forecast: Forecast, truth: Truth) -> Score:
     return jnp.linalg.norm(errors, axis=3).mean(axis=2) - between_members
 
 
-def rank_histogram(forecast: Forecast, truth: Truth, keys: Key[Array, " time"]) -> Int[Array, "time channel rank"]:
+def rank_histogram(forecast: Forecast, truth: Truth, draws: Truth) -> Int[Array, "time channel rank"]:
     """At how many points 0, 1, ... M members lie below the truth. Flat if the truth is like one more member.
 
-    Ties are broken at random, with a key for each frame; otherwise a constant field would look biased.
+    `draws` are uniform in [0, 1), one for each point. They break ties, or a constant field would look biased.
     """
     forecast, truth = as_ensemble(forecast, truth)
-    below, tied = (forecast < truth[None]).sum(axis=0), (forecast == truth[None]).sum(axis=0)
-    draws = jax.vmap(lambda key: jax.random.uniform(key, truth.shape[1:]))(keys)
-    ranks = rearrange(below + (draws * (tied + 1)).astype(int), "time ... channel -> time channel (...)")
-    return jax.nn.one_hot(ranks, len(forecast) + 1, dtype=int, axis=2).sum(axis=3)
+    below = member_sum(lambda member: (member < truth).astype(int), forecast)
+    tied = member_sum(lambda member: (member == truth).astype(int), forecast)
+    ranks = below + ((tied + 1) * draws).astype(int)
+    counts = jax.lax.map(lambda rank: (ranks == rank).sum(axis=grid_axes(truth)), jnp.arange(len(forecast) + 1))
+    return jnp.moveaxis(counts, 0, -1)
+
+
+def member_sum(term: Callable[[Array], Array], forecast: Float[Array, "member ..."]) -> Array:
+    """The sum of `term(member)`. XLA's CPU backend reduces a leading axis over ten times slower than it loops."""
+    if jax.default_backend() != "cpu":
+        return jax.vmap(term)(forecast).sum(axis=0)
+    zeros = jnp.zeros_like(jax.eval_shape(term, forecast[0]))
+    return jax.lax.scan(lambda total, member: (total + term(member), None), zeros, forecast)[0]
 
 
 def grid_mean(frames: Float[Array, "time ... channel"]) -> Score:

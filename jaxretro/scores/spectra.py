@@ -8,7 +8,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.scores.metrics import Forecast, without_offset
+from jaxretro.scores.metrics import Forecast, member_sum, without_offset
 
 _NYQUIST = 0.5
 
@@ -25,10 +25,14 @@ def power_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
 
     A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. None has k = 0.
     """
-    fields = jnp.moveaxis(jax.vmap(without_offset)(jnp.asarray(forecast, jnp.float32)), -1, 2)
-    grid = fields.shape[3:]
-    modes = jnp.fft.rfftn(fields, axes=range(3, fields.ndim))
-    power = rearrange((modes.real**2 + modes.imag**2).mean(axis=0), "time channel ... -> (...) time channel")
+    forecast = jnp.asarray(forecast, jnp.float32)
+    grid = forecast.shape[2:-1]
+
+    def mode_power(member: Array) -> Array:
+        modes = jnp.fft.rfftn(jnp.moveaxis(without_offset(member), -1, 1), axes=range(2, member.ndim))
+        return modes.real**2 + modes.imag**2
+
+    power = rearrange(member_sum(mode_power, forecast) / len(forecast), "time channel ... -> (...) time channel")
     bins, weights = _binning(grid)
     binned = jax.ops.segment_sum(power * weights[:, None, None], bins, len(wavenumbers(grid)) + 1)
     return jnp.moveaxis(binned[1:], 0, -1)
