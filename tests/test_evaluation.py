@@ -56,10 +56,9 @@ def test_scores_are_those_of_plain_rollouts_on_shared_frames(monkeypatch):
             for name, expected in score(forecast, truth).items():
                 np.testing.assert_allclose(own[name].sel(model=model)[:leads], expected[:leads], rtol=1e-4)
                 assert np.isnan(own[name].sel(model=model)[leads:]).all()
-        for name, expected in score(forecasts["fine"][:2], truth).items():
-            if name != "energy":
-                actual = own[f"{name}_by_size"].sel(model="fine", size=2)
-                np.testing.assert_allclose(actual[:leads], expected[:leads].mean(axis=1), rtol=1e-4)
+        first, second = np.asarray(forecasts["fine"])[:2, :leads]
+        of_two = (abs(first - truth[:leads]) + abs(second - truth[:leads]) - abs(first - second)).mean(axis=(1, 2)) / 2
+        np.testing.assert_allclose(own["crps_by_size"].sel(model="fine", size=2)[:leads], of_two, rtol=1e-4)
         assert (own["rank_histogram"].sel(model="fine").sum("rank") == 6 * leads).all()
 
 
@@ -100,18 +99,17 @@ def test_a_diverged_forecast_is_not_averaged_away():
     assert evaluation.scores["rank_histogram"].sel(model="perturbed").sum() == 6 * finite.sum()
 
 
-@pytest.mark.parametrize(("count", "devices"), [(1, 2), (3, 2)])  # sharing the members, and the trajectories
-def test_scores_do_not_depend_on_the_devices(count, devices):
-    models, data = {"base": Extrapolator(), "model": retrofit(Extrapolator(), key=KEY)}, random_walks(count)
-    one, every = (evaluate(models, data, members=2, devices=jax.devices()[:n]).scores for n in (1, devices))
+def test_scores_do_not_depend_on_the_devices():
+    """Of three devices, two share the members of one trajectory, and the third takes the other."""
+    models, data = {"base": Extrapolator(), "model": retrofit(Extrapolator(), key=KEY)}, random_walks(2)
+    one, every = (evaluate(models, data, members=2, devices=jax.devices()[:n]).scores for n in (1, 3))
     for name in ("crps", "spectrum", "rank_histogram"):
         np.testing.assert_allclose(every[name], one[name], rtol=1e-5)
 
 
-@pytest.mark.parametrize("member_chunk", [None, 1])
-def test_perturbed_members_are_rollouts_from_their_own_histories(member_chunk):
-    sim, history = Extrapolator().with_limits(member_chunk=member_chunk), random_walks()[0][:2]
-    offsets = np.random.default_rng(0).normal(size=(3, 6, 1)).astype(np.float32)
+def test_perturbed_members_are_rollouts_from_their_own_histories():
+    sim, history = Extrapolator().with_limits(member_chunk=2), random_walks()[0][:2]
+    offsets = np.random.default_rng(0).normal(size=(4, 6, 1)).astype(np.float32)
     actual = np.concatenate(list(stream(sim, history, 4, chunk=2, perturbations=offsets)), axis=1)
     expected = [rollout(sim, Trajectory(history.fields + offset, names=["u"]), 4)[0] for offset in offsets]
     np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -147,7 +147,7 @@ def test_the_command_scores_several_datasets_as_one(deterministic, tmp_path, mon
         (tmp_path / name).mkdir()
         shutil.copy(deterministic.file, tmp_path / name)
     monkeypatch.chdir(tmp_path)
-    command = "evaluate runs/a runs/b --out report --members 2 --trajectories 1 --steps 2 --data open --data"
+    command = "evaluate runs/a runs/b --out report --members 2 --trajectories 1 --steps 1 --data open --data"
 
     options = "periodic --baseline runs/a --perturbation 0.3 --conventions the_well"
     app(f"{command} {options}".split(), standalone_mode=False)

@@ -33,6 +33,8 @@ _REFERENCE_PENS = {
     "climatology": Pen("#7b848c", "dashed"),
     "perturbed": Pen("#7b3294", "dashed"),
 }
+#: The rows that are made of the data's own frames, and so have its spectrum and its range.
+_TRUE_FRAMES = ["persistence", "climatology"]
 _STYLE: Any = {
     "font.size": 9,
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
@@ -108,8 +110,9 @@ def spectrum(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen
     scores = evaluation.scores.sel(field=field)
     truth, forecasts = (scores[name].median("trajectory") for name in ("true_spectrum", "spectrum"))
     _line(axes, truth.where(truth > 0), TRUTH, linewidth=2.4)
-    for model in evaluation.simulators:
-        _line(axes, forecasts.sel(model=model).where(lambda power: power > 0), pens[model])
+    for model, pen in pens.items():
+        if model not in _TRUE_FRAMES:
+            _line(axes, forecasts.sel(model=model).where(lambda power: power > 0), pen)
     axes.set_xlabel("wavenumber (cycles per cell)")
     if (truth > 0).any():
         axes.set(xscale="log", yscale="log")
@@ -143,7 +146,7 @@ def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str)
         axes.fill_between(median[median.dims[0]], low, high, color=pen.color, alpha=0.15, linewidth=0)
     # A row on its way to infinity must not flatten the others.
     peaks = medians.max(medians.dims[1:]).to_series()
-    limit = 5 * np.fmax(peaks[["persistence", "climatology"]].max(), peaks.drop([*REFERENCES], errors="ignore").min())
+    limit = 5 * np.fmax(peaks[_TRUE_FRAMES].max(), peaks.drop([*REFERENCES], errors="ignore").min())
     top = min(axes.get_ylim()[1], limit) if limit > 0 else axes.get_ylim()[1]
     if metric == "ssr":
         axes.axhline(1, color="0.8", linewidth=1, zorder=0)

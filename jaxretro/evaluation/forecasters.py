@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,7 @@ class Forecaster(NamedTuple):
 
 def simulator(sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device]) -> Forecaster:
     members = members if sim.is_probabilistic else 1
-    sim, _ = spread(sim, members, devices)  # once, and not for each trajectory
-    return Forecaster(members, partial(_stream, sim, plan, members=members, devices=devices))
+    return Forecaster(members, partial(_streamer(sim, plan, members, devices), members=members))
 
 
 def perturbed(
@@ -42,13 +41,12 @@ def perturbed(
     White noise would be damped in a step. Such a difference has the flow's own scales, and it keeps the linear
     constraints that all frames obey, such as zero divergence.
     """
-    sim, _ = spread(sim, members, devices)
+    stream_from = _streamer(sim, plan, members, devices)
 
     def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
         frames = _draw_frames(climate, sim.binding, 2 * members, key)
         sim.binding.check_values(frames, "the frames that perturbations are drawn from")
-        offsets = _differences(frames, amplitude, sim.binding)
-        return _stream(sim, plan, history, count, key, devices=devices, perturbations=offsets)
+        return stream_from(history, count, key, perturbations=_differences(frames, amplitude, sim.binding))
 
     return Forecaster(members, chunks)
 
@@ -67,26 +65,22 @@ def climatology(plan: Plan, members: int, climate: Spans) -> Forecaster:
     return Forecaster(members, chunks)
 
 
-def _stream(
-    sim: Simulator,
-    plan: Plan,
-    history: Trajectory,
-    count: int,
-    key: Array,
-    *,
-    devices: Sequence[jax.Device],
-    members: int | None = None,
-    perturbations: Array | None = None,
-) -> Iterator[Chunk]:
+def _streamer(
+    sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device]
+) -> Callable[..., Iterator[Chunk]]:
+    """`stream` with the plan's chunks, frames, grid and order of fields."""
+    sim, mesh = spread(sim, members, devices)  # once, and not for each trajectory
+    team = None if mesh is None else devices
     every = plan.stride // sim.time_stride
     size = plan.chunk * every
-    chunks = stream(
-        sim, history, count * size, members=members, key=key, chunk=size, devices=devices, perturbations=perturbations
-    )
-    order = tuple(sim.names.index(name) for name in plan.binding.names)
-    if every == 1 and sim.names == plan.binding.names and sim.binding.grid == plan.binding.grid:
-        return chunks
-    return map(partial(_aligned, every=every, grid=plan.grid, order=order), chunks)
+    align = partial(_aligned, every=every, grid=plan.grid, order=tuple(map(sim.names.index, plan.binding.names)))
+    is_aligned = (every, sim.names, sim.binding.grid) == (1, plan.binding.names, plan.binding.grid)
+
+    def chunks(history: Trajectory, count: int, key: Array, **options: Any) -> Iterator[Chunk]:
+        forecast = stream(sim, history, count * size, key=key, chunk=size, devices=team, **options)
+        return forecast if is_aligned else map(align, forecast)
+
+    return chunks
 
 
 @partial(jax.jit, static_argnames=("every", "grid", "order"))
