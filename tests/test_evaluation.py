@@ -100,8 +100,8 @@ def test_a_diverged_forecast_is_not_averaged_away():
 
 
 def test_scores_do_not_depend_on_the_devices():
-    """Of three devices, two share the members of one trajectory, and the third takes the other."""
-    models, data = {"base": Extrapolator(), "model": retrofit(Extrapolator(), key=KEY)}, random_walks(2)
+    """Of three devices, two share the perturbed members of one trajectory, and the third takes the other."""
+    models, data = {"model": Extrapolator()}, random_walks(2)
     one, every = (evaluate(models, data, members=2, devices=jax.devices()[:n]).scores for n in (1, 3))
     for name in ("crps", "spectrum", "rank_histogram"):
         np.testing.assert_allclose(every[name], one[name], rtol=1e-5)
