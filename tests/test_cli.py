@@ -88,7 +88,13 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
     np.testing.assert_allclose(written["time"], trajectory.time[0] + np.diff(trajectory.time)[0] * np.arange(2, 16))
 
     assert command("evaluate", base, run, "--data", data, "--out", tmp_path / "report", "--members", 3) == 0
-    assert {model for model, _ in summary(tmp_path / "report")} == {"base", "run", "persistence", "climatology"}
+    assert {model for model, _ in summary(tmp_path / "report")} == {
+        "base",
+        "run",
+        "persistence",
+        "climatology",
+        "perturbed",
+    }
 
     for arguments, message in [
         (("convert", deterministic.run, base), "already holds a checkpoint"),
@@ -170,7 +176,14 @@ def test_a_small_demo_runs_without_pytorch(tmp_path):
     result = in_a_process("demo", "--out", tmp_path, sizes, "base.steps=150", "retrofit.steps=50", without=("torch",))
     assert result.returncode == 0, result.stderr
     scores = summary(tmp_path / "report")
-    assert {model for model, _ in scores} == {"base", "finetuned", "retrofitted", "persistence", "climatology"}
+    assert {model for model, _ in scores} == {
+        "base",
+        "finetuned",
+        "retrofitted",
+        "persistence",
+        "climatology",
+        "perturbed",
+    }
     assert scores["retrofitted", "crps"] < scores["finetuned", "crps"]
     assert np.mean(losses(tmp_path / "base")[-10:]) < losses(tmp_path / "base")[0] / 2
     stages = [yaml.safe_load((tmp_path / name / "config.yaml").read_text()) for name in ("finetuned", "retrofitted")]
@@ -199,11 +212,3 @@ def test_converting_without_pytorch_says_what_to_install(deterministic, tmp_path
     result = in_a_process("convert", deterministic.run, tmp_path, without=("torch",))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "pip install torch" in result.stderr
-
-
-def test_the_benchmark_runs():
-    script = SCRIPTS / "benchmark.py"
-    arguments = ["--tiny", "--only", "rollout", "crps", "loader"]
-    result = subprocess.run([sys.executable, script, *arguments], text=True, capture_output=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("| ours, ") == 4

@@ -10,12 +10,14 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxretro.layers import winograd
 from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision, on_cpu
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
 PRODUCT = "product"
-# From this width up, a CPU computes a convolution faster as its patches times a matrix.
+# From these widths up, a CPU computes a convolution faster as its patches times a matrix, or by Winograd's method.
 _CPU_PATCH_CHANNELS = 512
+_CPU_WINOGRAD_CHANNELS = 128
 
 
 def multiply(
@@ -83,22 +85,32 @@ class Conv(Linear):
         self.periodic = periodic
 
     def _multiply(self, x: Array, kernel: Array) -> Array:
-        *taps, inputs, _ = kernel.shape
-        grid = x.shape[1:-1]
-        padding = [(size // 2, size // 2) for size in taps]
-        x = x.astype(jnp.bfloat16 if self.is_bfloat16 else jnp.float32)
+        *taps, inputs, outputs = kernel.shape
+        grid, padding = x.shape[1:-1], [(size // 2, size // 2) for size in taps]
         if self.periodic:
             x, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], "wrap"), [(0, 0)] * len(taps)
-        if on_cpu() and inputs >= _CPU_PATCH_CHANNELS:
+        if not on_cpu():
+            return self._convolve(x.astype(jnp.bfloat16 if self.is_bfloat16 else jnp.float32), kernel, padding)
+        # A CPU's convolutions gain nothing from bfloat16, and are slow where there are more channels than points.
+        points = len(x) * math.prod(grid)
+        if inputs >= _CPU_PATCH_CHANNELS and points < 2 * inputs:
             x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
             shifts = itertools.product(*map(range, taps))
             patches = [x[:, *(slice(i, i + n) for i, n in zip(shift, grid, strict=True))] for shift in shifts]
             return super()._multiply(jnp.concatenate(patches, axis=-1), kernel)
-        space = "XYZ"[: len(taps)]
+        if min(inputs, outputs) >= _CPU_WINOGRAD_CHANNELS and taps[:2] == [3, 3] and grid[0] % winograd.TILE == 0:
+            x = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * len(taps)])
+            return winograd.convolve(
+                x, kernel, lambda x, tap: self._convolve(x[None], tap[None], [(0, 0), *padding[1:]])[0]
+            )
+        return self._convolve(x, kernel, padding)
+
+    def _convolve(self, x: Array, kernel: Array, padding: list[tuple[int, int]]) -> Array:
+        space = "XYZ"[: len(padding)]
         return lax.conv_general_dilated(
             x,
             kernel.astype(x.dtype),
-            window_strides=(1,) * len(taps),
+            window_strides=(1,) * len(padding),
             padding=padding,
             dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
             precision=lax_precision(self.precision),

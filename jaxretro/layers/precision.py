@@ -69,33 +69,30 @@ def cast_kernels(module: Module) -> Module:
 @jax.custom_vjp
 def bfloat16_matmul(x: Float[Array, "row inner"], kernel: Float[Array, "inner column"]) -> Float[Array, "row column"]:
     """A product whose gradient is taken in bfloat16 too; plain autodiff would go back to float32."""
-    return _dot(x, kernel, (1, 0), jnp.bfloat16)
+    return _dot(x, kernel, jnp.bfloat16)
 
 
 def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _dot(x, kernel, (1, 0), jnp.bfloat16), (x, kernel)
+    return _dot(x, kernel, jnp.bfloat16), (x, kernel)
 
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    if on_cpu():
-        # XLA's CPU backend has no bfloat16 kernel for a transposed left operand. Transposed as integers, the copy is
-        # really made and not folded back into the product.
-        transposed = x.astype(jnp.bfloat16).view(jnp.uint16).T.view(jnp.bfloat16)
-        kernel_gradient = _dot(transposed, cotangent, (1, 0), kernel.dtype)
-    else:
-        kernel_gradient = _dot(x, cotangent, (0, 0), kernel.dtype)
-    return _dot(cotangent, kernel, (1, 1), x.dtype), kernel_gradient
+    return _dot(cotangent, _transposed(kernel), x.dtype), _dot(_transposed(x), cotangent, kernel.dtype)
+
+
+def _transposed(matrix: Array) -> Array:
+    """A CPU has no fast bfloat16 product for transposed operands. As integers, the copy is not folded back into it."""
+    return matrix.astype(jnp.bfloat16).view(jnp.uint16).T.view(jnp.bfloat16) if on_cpu() else matrix.T
 
 
 bfloat16_matmul.defvjp(_forward, _backward)
 
 
-def _dot(left: Array, right: Array, contracted: tuple[int, int], dtype: jax.typing.DTypeLike) -> Array:
-    return lax.dot_general(
+def _dot(left: Array, right: Array, dtype: jax.typing.DTypeLike) -> Array:
+    return jnp.matmul(
         left.astype(jnp.bfloat16),
         right.astype(jnp.bfloat16),
-        (((contracted[0],), (contracted[1],)), ((), ())),
         # On a CPU only a float32 result reaches the fast bfloat16 kernel.
         preferred_element_type=jnp.float32 if on_cpu() else dtype,
     ).astype(dtype)

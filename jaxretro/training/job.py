@@ -72,7 +72,7 @@ def job_config(source: str, assignments: Sequence[str]) -> JobConfig:
 
 
 def _locate_data(values: dict[str, Any], given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name that chooses a config's rows, and `data` if it follows from `dataset`. What the user has `given` wins."""
+    """The name that chooses a config's rows, and `data` if it follows from `dataset`. What was `given` wins."""
     name, data = values.get("dataset"), values.get("data", "???")
     if name is not None and name not in (names := shipped_names("datasets")):
         raise InputError(f"there is no dataset {name!r}; the choices are {listing(names, 99)}. For others, give data=")
