@@ -1,133 +1,116 @@
 """Checks and times jaxretro, beside the paper's PyTorch code if you have a copy. See docs/performance.md.
 
-python scripts/benchmark.py lola --upstream ~/lola_crps
+python scripts/benchmark.py lola --size small --upstream ~/lola_crps
 """
 
 import argparse
-import dataclasses
-import importlib
+import math
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 
-import numpy as np
-from workloads import Job, Workload
-from workloads.measure import OURS, UPSTREAM, Measurement, device, isolated, measure, prepare_loader
+from workloads import OURS, UPSTREAM, Job, Workload, commands, family_module, report, shared
+from workloads.measure import Measurement, Workers, device, isolated
 
 FAMILIES = ["lola", "walrus", "poseidon"]
+SIZES = ["paper", "small", "other", "tiny"]
 GPU_BUDGET_SECONDS = 450
-COLUMNS = [
-    "Workload",
-    "Variant",
-    "Time",
-    "Range",
-    "TFLOP/s",
-    "Peak memory",
-    "Compile",
-    "vs shipped",
-    "vs compiled",
-    "Error",
-]
 
 
-def tolerance(job: Job) -> float:
-    """The relative L2 error allowed against the reference."""
-    if job.variant in ("mixed", "compiled"):
-        return 5e-2
-    return (
-        1e-2 if job.gpu or job.workload.endswith("step") else 1e-4
-    )  # TF32; each side draws its own dropout and jitter
-
-
-def error(result: Measurement, results: dict[str, Measurement]) -> float | None:
-    reference = results.get("shipped") or results.get("float32")
-    if reference is None or reference is result or result.sample is None:
-        return None
-    return float(np.linalg.norm(result.sample - reference.sample) / np.linalg.norm(reference.sample))
-
-
-def row(job: Job, workload: Workload, results: dict[str, Measurement]) -> list[str]:
-    result = results[job.variant]
-    low, middle, high = np.percentile(result.seconds, [0, 50, 100]) * 1000 / workload.units
-    ratios = [
-        results[name].median / result.median if name in results and job.variant in OURS else None for name in UPSTREAM
-    ]
-    difference = error(result, results)
-    return [
-        workload.title,
-        f"ours, {job.variant}" if job.variant in OURS else f"upstream, {job.variant}",
-        f"{middle:,.1f} ms",
-        f"{low:,.1f} to {high:,.1f}",
-        f"{workload.tflop / result.median:.3g}" if workload.tflop else "",
-        f"{result.peak_bytes / 1e9:.2f} GB",
-        f"{result.compile_seconds:.1f} s",
-        *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
-        "" if difference is None else f"{difference:.0e}",
-    ]
-
-
-def plan(arguments: argparse.Namespace, family: ModuleType, gpu: bool, scratch: Path) -> list[Job]:
-    sizes = family.TINY_SIZES if arguments.tiny else family.GPU_SIZES if gpu else family.CPU_SIZES
-    variants = ["mixed", "shipped", "float32", "compiled"] if arguments.upstream else list(OURS)
-    jobs = [
-        Job(arguments.family, workload, variant, sizes, gpu, scratch, arguments.upstream)
-        for workload in arguments.only or (family.GPU_WORKLOADS if gpu else family.CPU_WORKLOADS)
-        for variant in variants
-        if (variant != "compiled" or gpu or arguments.compiled)
-        and (workload, variant) not in [("crps", "mixed"), ("loader", "mixed"), ("loader", "compiled")]
-    ]
-    # What the device's targets do not mention comes last, so that running out of time loses the least.
-    last = "float32" if gpu else "compiled"
-    return sorted(jobs, key=lambda job: job.variant == last)
-
-
-def main() -> int:
+def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", nargs="?", choices=FAMILIES, default="lola")
+    parser.add_argument("--size", choices=SIZES, default="paper", help="other is the small model on another grid")
+    parser.add_argument("--tiny", dest="size", action="store_const", const="tiny", help="toy sizes, to try the script")
+    parser.add_argument("--only", nargs="+", help="workloads, groups of them (rollout, crps, cli), or all")
     parser.add_argument(
         "--upstream", type=Path, help="your copy of the family's PyTorch code, with its dependencies installed"
     )
-    parser.add_argument("--only", nargs="+", help="the workloads to run")
     parser.add_argument("--compiled", action="store_true", help="time upstream under torch.compile on a CPU too")
+    parser.add_argument("--variants", nargs="+", choices=OURS + UPSTREAM, help="run just these")
     parser.add_argument("--budget", type=float, help=f"stop after so many seconds (on a GPU: {GPU_BUDGET_SECONDS})")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, to try the script")
+    return parser
+
+
+def select(wanted: Sequence[str], known: dict[str, Workload]) -> list[Workload]:
+    """With those that they are held against."""
+    names = set()
+    for word in wanted:
+        if not (found := {name for name in known if word in ("all", name, name.rpartition("_")[0])}):
+            raise ValueError(f"there is no workload {word}; the choices are {', '.join(known)}")
+        names |= found
+    names |= {known[name].bare or name for name in names}
+    if any("mixed" in known[name].variants and not known[name].is_command for name in names):
+        names.add(shared.PRODUCT.name)
+    return [workload for name, workload in known.items() if name in names]
+
+
+def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> Iterator[Job]:
+    family = family_module(arguments.family)
+    sizes = family.GPU_SIZES if gpu and arguments.size == "paper" else family.SIZES[arguments.size]
+    known = {
+        workload.name: workload for workload in (shared.PRODUCT, *family.describe(sizes), *commands.describe(sizes))
+    }
+    on_paper = family.GPU_WORKLOADS if gpu else family.CPU_WORKLOADS
+    usual = on_paper if arguments.size == "paper" else [name for name in known if not known[name].paper_only]
+    upstream = () if not arguments.upstream else UPSTREAM if gpu or arguments.compiled else ("shipped",)
+    variants = arguments.variants or OURS + upstream
+    # A command takes long, so it runs in one precision: the device's usual one, if that is asked for.
+    precisions = [name for name in (OURS[::-1] if gpu else OURS) if name in variants]
+    for workload in select(arguments.only or usual, known):
+        possible = [name for name in (precisions if workload.is_command else variants) if name in workload.variants]
+        for variant in possible[:1] if workload.is_command else possible:
+            yield Job(arguments.family, workload, variant, sizes, gpu, scratch, arguments.upstream)
+
+
+def run(jobs: list[Job], deadline: float, results: report.Results) -> list[str]:
+    """Fills `results`, and returns what went wrong."""
+    problems = []
+    with Workers(deadline) as workers:
+        for job in jobs:
+            try:
+                workers.write_files(job)
+                measured: list[Measurement] = (
+                    commands.measure(job, report.bare(job, results), deadline)
+                    if job.workload.is_command
+                    else [workers.measure(job)]
+                )
+            except (TimeoutError, ChildProcessError) as failure:
+                problems.append(f"{job.workload.name}, {job.variant}: {failure}")
+                print(problems[-1], file=sys.stderr)
+            except KeyboardInterrupt:
+                return [*problems, "interrupted"]
+            else:
+                results += measured
+                print(*map(report.line, measured), sep="\n", file=sys.stderr)
+    return problems
+
+
+def main() -> int:
+    parser, start = command_line(), time.monotonic()
     arguments = parser.parse_args()
-    family = importlib.import_module(f"workloads.{arguments.family}")
+    family = family_module(arguments.family)
     if arguments.upstream and not (arguments.upstream / family.MARKER).is_file():
         parser.error(f"{arguments.upstream} is not a copy of {family.UPSTREAM}")
-    if not set(arguments.only or ()) <= set(known := family.describe(family.GPU_SIZES)):
-        parser.error(f"the workloads of {arguments.family} are {', '.join(known)}")
+    if not arguments.upstream and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM)):
+        parser.error("upstream's variants need --upstream")
 
-    start = time.monotonic()
-    gpu, machine = isolated(device)
-    budget = arguments.budget or (GPU_BUDGET_SECONDS if gpu else None)
-    results: dict[str, dict[str, Measurement]] = {}
-    problems = []
+    gpu, machine = isolated("spawn", math.inf, device)
+    results: report.Results = []
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = plan(arguments, family, gpu, Path(scratch))
-        if any(job.workload == "loader" for job in jobs):
-            isolated(prepare_loader, jobs[0])
-        for job in jobs:
-            print(f"{job.workload}, {job.variant}", file=sys.stderr)
-            left = None if budget is None else max(start + budget - time.monotonic(), 0)
-            try:
-                results.setdefault(job.workload, {})[job.variant] = isolated(measure, job, timeout=left)
-            except (TimeoutError, EOFError) as failure:
-                reason = "out of time" if isinstance(failure, TimeoutError) else "failed"
-                problems.append(f"{job.workload}, {job.variant}: {reason}")
-
-    rows = [COLUMNS, ["---"] * len(COLUMNS)]
-    for name, measured in results.items():
-        for variant in (variant for variant in UPSTREAM + OURS if variant in measured):
-            job = dataclasses.replace(jobs[0], workload=name, variant=variant)
-            workload = family.describe(job.sizes)[name]
-            rows.append(row(job, workload._replace(tflop=None) if arguments.tiny else workload, measured))
-            difference = error(measured[variant], measured)
-            if difference is not None and not difference <= tolerance(job):
-                problems.append(f"{name}, {variant}: differs from the reference by more than {tolerance(job):g}")
-    print(machine, "", *(f"| {' | '.join(cells)} |" for cells in rows), "", *problems, sep="\n")
+        try:
+            planned = list(plan(arguments, gpu, Path(scratch)))
+        except ValueError as error:
+            parser.error(str(error))
+        # What the device's targets do not mention comes last, so that running out of time loses the least.
+        last = "float32" if gpu else "compiled"
+        jobs = sorted(planned, key=lambda job: job.variant == last)
+        problems = run(jobs, start + (arguments.budget or (GPU_BUDGET_SECONDS if gpu else math.inf)), results)
+    results.sort(key=lambda result: planned.index(result.job))
+    problems += report.disagreements(results)
+    print(f"{arguments.family}, {arguments.size} size, on {machine}", *report.markdown(results), *problems, sep="\n\n")
     return bool(problems)
 
 

@@ -1,7 +1,8 @@
 """What our side of every family shares. Variants: `float32` and `mixed`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,11 +10,15 @@ import numpy as np
 
 import jaxretro
 import workloads as w
+from jaxretro.binding import Channel
 from jaxretro.converters.table import Row, from_torch, to_torch
 from jaxretro.converters.torch_file import StoredTensor
+from jaxretro.training.estimate import count_flops
 from jaxretro.training.mesh import SAMPLES
 from jaxretro.training.step import Loss, Trainer
 from jaxretro.weights import named_arrays, with_arrays
+
+jax.config.update("jax_enable_compilation_cache", False)
 
 wait = jax.block_until_ready
 to_numpy = np.asarray
@@ -36,9 +41,33 @@ def silenced(sim: Any) -> Any:
     return with_arrays(sim, {name: 0 * array for name, array in named_arrays(sim).items() if "heads.output" in name})
 
 
-def training(sim: Any, loss: Loss, batch: Any, groups: Any = None) -> w.Run:
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), (SAMPLES,))
-    trainer = Trainer(sim, loss, jaxretro.TrainConfig(batch=len(jax.tree.leaves(batch)[0])), mesh, groups)
+def channels(names: Sequence[str] = w.FIELDS) -> tuple[Channel, ...]:
+    return tuple(Channel(name=name) for name in names)
+
+
+def trajectory(frames: np.ndarray, names: Sequence[str] = w.FIELDS) -> jaxretro.Trajectory:
+    return jaxretro.Trajectory(frames, names=names, boundaries=w.BOUNDARIES, scalars=w.SCALARS)
+
+
+def write_state_dict(path: Path, sim: Any, rows: Iterable[Row]) -> None:
+    import torch  # only conversion needs it
+
+    state = to_torch(list(rows), jax.device_get(named_arrays(sim)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save({key: torch.from_numpy(np.array(array, order="C")) for key, array in state.items()}, path)
+
+
+def flops(function: Callable[..., Any], *arguments: Any) -> float:
+    return count_flops(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+def counted(run: Callable[[], Any]) -> w.Work:
+    return w.Work(run, partial(flops, run))
+
+
+def training(sim: Any, loss: Loss, batch: Any, groups: Any = None) -> w.Work:
+    mesh, size = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), (SAMPLES,)), len(jax.tree.leaves(batch)[0])
+    trainer = Trainer(sim, loss, jaxretro.TrainConfig(batch=size), mesh, groups)
     state = trainer.initial_state(sim)
 
     def run() -> jax.Array:
@@ -46,4 +75,5 @@ def training(sim: Any, loss: Loss, batch: Any, groups: Any = None) -> w.Run:
         state, metrics = trainer.step(state, batch)
         return metrics.loss
 
-    return run
+    # Three forward passes, so that what a step recomputes earns it nothing.
+    return w.Work(run, lambda: 3 * flops(loss, trainer.skeleton, batch, jax.random.split(trainer.key, size)))

@@ -5,12 +5,17 @@ autocast and fused AdamW.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
+import h5py
 import numpy as np
 import torch
 
 import workloads as w
-from workloads import Job, Run
+from workloads import Job, Work
+
+#: From given frames to `(member, frame, x, y, channel)`.
+Forecaster = Callable[[torch.Tensor], torch.Tensor]
 
 torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")
 
@@ -52,7 +57,18 @@ def tensor(job: Job, array: np.ndarray) -> torch.Tensor:
     return torch.as_tensor(array, device=device(job))
 
 
-def training(job: Job, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Run:
+def read_trajectory(job: Job, path: Path) -> torch.Tensor:
+    """A file's first, as `(time, x, y, channel)`. Plain h5py is quicker than upstream's own datasets."""
+    with h5py.File(path) as file:
+        scalars = [file["t0_fields"][name][0][..., None] for name in w.FIELDS[:2]]
+        return tensor(job, np.concatenate([*scalars, file["t1_fields/velocity"][0]], axis=-1))
+
+
+def inference(job: Job, run: Callable[[], torch.Tensor | None]) -> Work:
+    return Work(torch.no_grad()(autocast(job)(run)))
+
+
+def training(job: Job, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Work:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=job.variant == "compiled" or None)
 
     def run() -> torch.Tensor:
@@ -63,7 +79,7 @@ def training(job: Job, model: torch.nn.Module, loss: Callable[[], torch.Tensor])
         optimizer.zero_grad()
         return value
 
-    return run
+    return Work(run)
 
 
 def fair_crps(forecast: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:

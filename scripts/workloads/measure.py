@@ -1,56 +1,80 @@
 """Timing one job in a process of its own, so that memory is its own and nothing is compiled already."""
 
-import importlib
+import dataclasses
+import math
 import multiprocessing
 import resource
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from workloads import Job
+from workloads import Job, family_module
 
-OURS = ("float32", "mixed")
-UPSTREAM = ("shipped", "compiled")
-
-_SECONDS_OF_REPEATS, _FEWEST_REPEATS, _MOST_REPEATS = 3, 3, 30
+_SECONDS_OF_REPEATS, _FEWEST_REPEATS, _MOST_REPEATS = 1.5, 3, 30
 _COMPARED_VALUES = 100_003
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Measurement:
+    """`seconds` has an entry for each repeat. They and `flops` are for one of the units that `title` names."""
+
+    job: Job
+    title: str
     seconds: list[float]
-    compile_seconds: float
     peak_bytes: int
-    sample: np.ndarray | None
+    compile_seconds: float = 0
+    flops: float = 0
+    sample: np.ndarray | None = None
+    remark: str = ""
+    #: For a command, the repeats of the same work with nothing around it.
+    bare_seconds: list[float] | None = None
 
     @property
     def median(self) -> float:
         return float(np.median(self.seconds))
 
 
-def isolated(function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-    """Raises TimeoutError if the process takes too long, and EOFError if it fails."""
-    context = multiprocessing.get_context("spawn")
+class Workers(ExitStack):
+    """A process for each side, which imports it once and starts a child for each job."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self.deadline, context = deadline, multiprocessing.get_context("spawn")
+        self.pools = {side: self.enter_context(ProcessPoolExecutor(1, context)) for side in ("ours", "upstream")}
+
+    def write_files(self, job: Job) -> None:
+        for name in job.workload.files:
+            if not (job.scratch / name).exists():
+                ours = dataclasses.replace(job, variant="float32")
+                self.pools["ours"].submit(_in_a_child, self.deadline, _write, ours, name).result()
+
+    def measure(self, job: Job) -> Measurement:
+        return self.pools[job.side].submit(_in_a_child, self.deadline, _measure, job).result()
+
+
+def isolated(method: str, deadline: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Raises TimeoutError once `time.monotonic` passes the deadline, and ChildProcessError if the process fails."""
+    context = multiprocessing.get_context(method)
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_result, args=(sender, function, *arguments))
     process.start()
     sender.close()
     try:
-        if not receiver.poll(timeout):
+        if not receiver.poll(None if math.isinf(deadline) else max(deadline - time.monotonic(), 0)):
             process.kill()
-            raise TimeoutError
+            raise TimeoutError("out of time")
         return receiver.recv()
+    except EOFError:
+        raise ChildProcessError("failed") from None
     finally:
         process.join()
-
-
-def _send_result(sender: Connection, function: Callable[..., Any], *arguments: Any) -> None:
-    sender.send(function(*arguments))
 
 
 def device() -> tuple[bool, str]:
@@ -60,35 +84,59 @@ def device() -> tuple[bool, str]:
     return jax.default_backend() == "gpu", f"{jax.local_devices()[0].device_kind}, jax {jax.__version__}"
 
 
-def prepare_loader(job: Job) -> None:
-    importlib.import_module("workloads.lola.ours").write_loader_data(job)
+def peak_host_bytes(usage: resource.struct_rusage | None = None) -> int:
+    usage = usage or resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(job: Job) -> Measurement:
-    if job.upstream is not None:
+def _send_result(sender: Connection, function: Callable[..., Any], *arguments: Any) -> None:
+    sender.send(function(*arguments))
+
+
+def _in_a_child(deadline: float, function: Callable[..., Any], job: Job, *arguments: Any) -> Any:
+    # A fork saves seconds of imports, but CUDA and macOS's libraries do not survive one.
+    if job.gpu or sys.platform != "linux":
+        return isolated("spawn", deadline, function, job, *arguments)
+    _import_side(job)
+    return isolated("fork", deadline, function, job, *arguments)
+
+
+def _import_side(job: Job) -> tuple[ModuleType, ModuleType, ModuleType]:
+    if job.side == "upstream" and str(job.upstream) not in sys.path:
         sys.path.insert(0, str(job.upstream))
-    side = importlib.import_module("workloads.in_jax" if job.variant in OURS else "workloads.in_torch")
-    functions = importlib.import_module(f"workloads.{job.family}.{'ours' if job.variant in OURS else 'upstream'}")
-    after_imports = _peak_host_bytes()
-    run = getattr(functions, job.workload)(job)
+    framework = family_module("in_jax" if job.side == "ours" else "in_torch")
+    return framework, family_module(job.family, job.side), family_module("shared", job.side)
+
+
+def _write(job: Job, name: str) -> None:
+    getattr(family_module("files"), name)(job, job.scratch / name)
+
+
+def _measure(job: Job) -> Measurement:
+    (framework, own, shared), workload = _import_side(job), job.workload
+    after_imports = peak_host_bytes()
+    work = getattr(own if hasattr(own, workload.function) else shared, workload.function)(job)
 
     def timed() -> tuple[float, Any]:
         start = time.perf_counter()
-        result = run()
-        side.wait(result)
+        result = work.run()
+        framework.wait(result)
         return time.perf_counter() - start, result
 
     first, result = timed()
-    sample = None if result is None else side.to_numpy(result).ravel()
+    sample = None if result is None else framework.to_numpy(result).ravel()
     sample = None if sample is None else sample[np.linspace(0, len(sample) - 1, _COMPARED_VALUES, dtype=int)]
     del result
     seconds: list[float] = []
     while len(seconds) < _FEWEST_REPEATS or (sum(seconds) < _SECONDS_OF_REPEATS and len(seconds) < _MOST_REPEATS):
         seconds.append(timed()[0])
-    on_gpu = job.gpu and job.workload != "loader"
-    peak = side.peak_gpu_bytes() if on_gpu else _peak_host_bytes() - after_imports
-    return Measurement(seconds, max(first - float(np.median(seconds)), 0), peak, sample)
-
-
-def _peak_host_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Measurement(
+        job,
+        workload.title,
+        [each / workload.units for each in seconds],
+        framework.peak_gpu_bytes() if job.gpu and not workload.on_host else peak_host_bytes() - after_imports,
+        compile_seconds=max(first - float(np.median(seconds)), 0),
+        flops=work.flops() / workload.units,
+        sample=None if sample is None else sample.astype(np.float32),
+        remark=work.remark(),
+    )

@@ -1,37 +1,28 @@
-"""Lola at the paper's size, and the CRPS and the loader beside the same code."""
+"""Lola, and the CRPS and the loader beside the same code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workloads import BOUNDARIES, NOISE, Workload, normal
+from workloads import BOUNDARIES, FIELDS, NOISE, SCALARS, CommonSizes, Workload, normal, shared
 
 UPSTREAM, MARKER = "cddcam/lola_crps", "lola/surrogate.py"
-GPU_WORKLOADS = ["step", "rollout", "crps"]
-CPU_WORKLOADS = ["window", "step", "decoder", "rollout", "crps", "loader"]
+GPU_WORKLOADS = ["step", "rollout_16", "crps_16"]
+CPU_WORKLOADS = ["window", "step", "decoder", "crps_16", "loader"]
 
-SCALARS = {"Rayleigh": 2.0, "Prandtl": 1.0}
 LABEL = np.array([*SCALARS.values(), *np.ravel(BOUNDARIES)], np.float32)
-WINDOW, LATENT, CRPS_MEMBERS = 5, 16, 16
-LOADER_FRAMES, LOADER_BATCH = 7, 8
-
-# Upstream's multiply-adds x 2 at the paper's size: one window of one member, and one frame through the decoder.
-WINDOW_TFLOP, DECODER_TFLOP = 0.1377, 0.1797
+WINDOW, LATENT = 5, 16
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """By default the paper's Lola on Rayleigh-Benard, with the batches for a GPU."""
+@dataclass(frozen=True, kw_only=True)
+class Sizes(CommonSizes):
+    """By default the paper's Lola on Rayleigh-Benard."""
 
     width: int = 1024
     blocks: int = 16
     embedding: int = 256
     levels: tuple[int, ...] = (64, 128, 256, 512, 768, 1024)
     level_blocks: int = 3
-    grid: tuple[int, int] = (512, 128)
-    step_batch: int = 32
-    rollout_members: int = 16
-    rollout_frames: int = 16
     crps_side: int = 1024
     loader_batches: int = 40
 
@@ -40,27 +31,54 @@ class Sizes:
         return tuple(size >> (len(self.levels) - 1) for size in self.grid)
 
 
-GPU_SIZES = Sizes()
-CPU_SIZES = Sizes(step_batch=1, rollout_members=2, rollout_frames=4)
-TINY_SIZES = Sizes(32, 2, 16, (8, 16), 1, (16, 8), 2, 2, 8, 32, 2)
+GPU_SIZES = Sizes(step_batch=32, rollout_frames=16, train_frames=64)
+_SMALL = Sizes(
+    **{"width": 256, "blocks": 4, "embedding": 64, "levels": (16, 32, 64, 128), "level_blocks": 1, "grid": (128, 32)},
+    **{"step_batch": 1, "rollout_frames": 4, "train_frames": 64, "crps_side": 256},
+)
+SIZES = {
+    "paper": Sizes(step_batch=1, rollout_frames=4),
+    "small": _SMALL,
+    "other": replace(_SMALL, grid=(96, 80), crps_side=300),
+    "tiny": Sizes(
+        **{"width": 32, "blocks": 2, "embedding": 16, "levels": (8, 16), "level_blocks": 1, "grid": (16, 8)},
+        **{"step_batch": 2, "rollout_frames": 8, "crps_side": 32, "loader_batches": 2},
+    ),
+}
 
 
-def describe(sizes: Sizes) -> dict[str, Workload]:
-    members, frames = sizes.rollout_members, sizes.rollout_frames
-    rollout_tflop = members * frames * (WINDOW_TFLOP / 4 + DECODER_TFLOP) + DECODER_TFLOP
+def describe(sizes: Sizes) -> list[Workload]:
+    return [
+        Workload("window", "Lola window, 4 members", paper_only=True),
+        Workload("decoder", "Lola decoder, 1 frame", paper_only=True),
+        *shared.for_a_model("Lola", sizes),
+        Workload("latents", "Lola latent caching, per frame", sizes.train_frames, files=("dataset",)),
+        *shared.without_a_model(sizes),
+    ]
+
+
+def original_autoencoder(sizes: Sizes) -> dict[str, object]:
+    """In upstream's terms."""
+    levels = {"hid_channels": list(sizes.levels), "hid_blocks": [sizes.level_blocks] * len(sizes.levels)}
+    return {"pix_channels": len(FIELDS), "lat_channels": LATENT, "dropout": 0.05, "identity_init": False, **levels}
+
+
+def original_surrogate(sizes: Sizes) -> dict[str, object]:
+    """In upstream's terms."""
     return {
-        "window": Workload("Lola window, 4 members", 1, 4 * WINDOW_TFLOP),
-        "step": Workload(f"Lola CRPS step, {sizes.step_batch} x 4", 1, 3 * 4 * sizes.step_batch * WINDOW_TFLOP),
-        "decoder": Workload("Lola decoder, 1 frame", 1, DECODER_TFLOP),
-        "rollout": Workload(f"Lola rollout, {members} members, per frame of {frames}", frames, rollout_tflop),
-        "crps": Workload(f"Fair CRPS and gradient, {CRPS_MEMBERS} x {sizes.crps_side**2:,}"),
-        "loader": Workload(f"Loader, per window of {LOADER_FRAMES} frames", sizes.loader_batches * LOADER_BATCH),
+        **{"arch": "vit_with_noise", "channels": LATENT, "spatial": 3, "attention_heads": 8, "dropout": 0.05},
+        **{"hid_channels": sizes.width, "hid_blocks": sizes.blocks, "emb_features": sizes.embedding},
+        **{"label_features": len(LABEL), "noise_emb_features": NOISE},
     }
 
 
+def rollout_noise(members: int, frames: int) -> np.ndarray:
+    return normal("noise", frames // (WINDOW - 1), members, NOISE)
+
+
 def training_batch(sizes: Sizes) -> tuple[np.ndarray, ...]:
-    """Latent windows, their given frames, labels, and noise for four members."""
+    """Latent windows, their given frames, labels, and noise for each member."""
     batch = sizes.step_batch
     given = np.arange(WINDOW) <= np.arange(batch)[:, None] % 2
     latents = normal("latents", batch, WINDOW, *sizes.latent_grid, LATENT)
-    return latents, given, np.tile(LABEL, (batch, 1)), normal("noise", batch, 4, NOISE)
+    return latents, given, np.tile(LABEL, (batch, 1)), normal("noise", batch, sizes.step_members, NOISE)

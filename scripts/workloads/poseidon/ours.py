@@ -1,41 +1,54 @@
 """Poseidon's workloads in jaxretro."""
 
+import json
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 
 import jaxretro
 from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
-from jaxretro.backbones.poseidon.simulator import raw_binding
+from jaxretro.converters.poseidon import CONFIG, Scot
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.simulator import Observation
 from jaxretro.training.objectives import WindowLoss
-from workloads import Job, Run, in_jax
+from workloads import Job, Work, in_jax
 from workloads import poseidon as w
 
 
-def forward(job: Job) -> Run:
-    network, states = _poseidon(job, members=1).network, w.windows(job.sizes, w.FORWARD_BATCH)[:, 0]
+def forward(job: Job) -> Work:
+    network, states = _deterministic(job).network, w.windows(job.sizes, w.PLAIN_BATCH)[:, 0]
     apply = jax.jit(lambda network, states: network(states, network.tables(jnp.array([w.LEAD_TIME]))))
-    return lambda: apply(network, states)
+    return in_jax.counted(lambda: apply(network, states))
 
 
-def step(job: Job) -> Run:
-    members, batch = job.sizes.step_members, Observation(w.windows(job.sizes, job.sizes.step_batch), None)
-    return in_jax.training(_poseidon(job, members), WindowLoss("crps" if members > 1 else "mae", members), batch)
+def step(job: Job) -> Work:
+    batch = Observation(w.windows(job.sizes, job.sizes.step_batch), None)
+    return in_jax.training(simulator(job), WindowLoss("crps", job.sizes.step_members), batch)
 
 
-def rollout(job: Job) -> Run:
-    sizes, history = job.sizes, jaxretro.Trajectory(w.windows(job.sizes, 1)[0, :1])
-    sim = _poseidon(job, sizes.rollout_members)
-    return lambda: jaxretro.rollout(sim, history, sizes.rollout_frames, members=sizes.rollout_members)
+def plain_step(job: Job) -> Work:
+    batch = Observation(w.windows(job.sizes, w.PLAIN_BATCH), None)
+    return in_jax.training(_deterministic(job), WindowLoss("mae", 1), batch)
 
 
-def _poseidon(job: Job, members: int) -> Poseidon:
-    sizes, levels = job.sizes, len(job.sizes.depths)
-    config = PoseidonConfig(
-        **{"size": sizes.size, "width": sizes.width, "window": sizes.window, "lead_time": w.LEAD_TIME},
-        **{"depths": sizes.depths, "heads": w.HEADS[:levels], "skips": w.SKIPS[-levels:]},
-    )
-    sim = in_jax.filled(job, blank(Poseidon, config, raw_binding(config), None), poseidon_rows(config))
-    return sim if members == 1 else in_jax.silenced(jaxretro.retrofit(sim, key=jax.random.key(0)))
+def simulator(job: Job) -> Poseidon:
+    return in_jax.silenced(jaxretro.retrofit(_deterministic(job), key=jax.random.key(0)))
+
+
+def draws(job: Job) -> None:
+    """With silent heads, no draw changes the result."""
+
+
+def write_original(job: Job, folder: Path) -> None:
+    sim = _deterministic(job)
+    in_jax.write_state_dict(folder / "pytorch_model.bin", sim, poseidon_rows(sim.config))
+    (folder / CONFIG).write_text(json.dumps(w.original_config(job.sizes)))
+
+
+def _deterministic(job: Job) -> Poseidon:
+    """Bound to the fields with unit scales, so that it computes what the raw network does."""
+    config = PoseidonConfig(**Scot(**w.original_config(job.sizes)).translate(), lead_time=w.LEAD_TIME, output="state")
+    binding = jaxretro.Binding(channels=in_jax.channels(), grid=job.sizes.grid)
+    return in_jax.filled(job, blank(Poseidon, config, binding, None), poseidon_rows(config))

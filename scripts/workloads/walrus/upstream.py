@@ -16,7 +16,7 @@ from walrus.models.spatial_blocks.full_attention import FullAttention
 from walrus.models.spatiotemporal_blocks.space_time_split import SpaceTimeSplitBlock
 from walrus.models.temporal_blocks.axial_time_attention import AxialTimeAttention
 
-from workloads import BOUNDARIES, FIELDS, Job, Run, in_torch
+from workloads import BOUNDARIES, FIELDS, Job, Work, in_torch
 from workloads import walrus as w
 
 
@@ -26,31 +26,30 @@ class Metadata:
     n_spatial_dims: int = 3
 
 
-def step(job: Job) -> Run:
+def step(job: Job) -> Work:
     return _step(job, job.sizes.blocks, job.sizes.step_batch, job.sizes.step_members)
 
 
-def half_step(job: Job) -> Run:
+def half_step(job: Job) -> Work:
     return _step(job, job.sizes.half_blocks, batch=1, members=2)
 
 
-def rollout(job: Job) -> Run:
-    model, start = _walrus(job, job.sizes.blocks), _frames(job, batch=1)[:-1]
+def forecaster(job: Job) -> in_torch.Forecaster:
+    model = _walrus(job, job.sizes.blocks)
 
-    @torch.no_grad()
-    def run() -> torch.Tensor:
+    def forecast(given: torch.Tensor) -> torch.Tensor:
         np.random.seed(0)
-        history, frames = start.repeat_interleave(job.sizes.rollout_members, dim=1), []
+        history, frames = _in_its_layout(given[None]).repeat_interleave(job.workload.members, dim=1), []
         for _ in range(job.sizes.rollout_frames):
             frames.append(history[-1:] + _rms(history.diff(dim=0)) * _forward(job, model, history)[-1:])
             history = torch.cat([history[1:], frames[-1]])
         return torch.cat(frames)[:, :, : len(FIELDS), ..., 0].permute(1, 0, 3, 4, 2)
 
-    return run
+    return forecast
 
 
-def _step(job: Job, blocks: int, batch: int, members: int) -> Run:
-    model, frames = _walrus(job, blocks), _frames(job, batch)
+def _step(job: Job, blocks: int, batch: int, members: int) -> Work:
+    model, frames = _walrus(job, blocks), _in_its_layout(in_torch.tensor(job, w.windows(job.sizes, batch)))
 
     def loss() -> torch.Tensor:
         history = frames[:-1]
@@ -72,10 +71,9 @@ def _rms(frames: torch.Tensor) -> torch.Tensor:
     return frames.square().mean((0, 3, 4, 5), keepdim=True).sqrt().clamp(min=1e-5)
 
 
-def _frames(job: Job, batch: int) -> torch.Tensor:
+def _in_its_layout(windows: torch.Tensor) -> torch.Tensor:
     """`(time, batch, channel, x, y, 1)`, with the zero velocity along the third axis."""
-    windows = torch.nn.functional.pad(in_torch.tensor(job, w.windows(job.sizes, batch)), (0, 1))
-    return windows.permute(1, 0, 4, 2, 3)[..., None].contiguous()
+    return torch.nn.functional.pad(windows, (0, 1)).permute(1, 0, 4, 2, 3)[..., None].contiguous()
 
 
 def _walrus(job: Job, blocks: int) -> IsotropicModel:
