@@ -132,12 +132,10 @@ class Binding:
 
     def delta_moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
         """The mean and scale of one step's change, in normalised units, to broadcast against `ndim` axes."""
-        mean, std = zip(*((c.delta_mean / c.std, c.delta_std / c.std) for c in self.channels), strict=True)
-        return np.array(mean, np.float32, ndmin=ndim), np.array(std, np.float32, ndmin=ndim)
+        return _columns([(c.delta_mean / c.std, c.delta_std / c.std) for c in self.channels], ndim)
 
     def _moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = zip(*((channel.mean, channel.std) for channel in self.channels), strict=True)
-        return np.array(mean, np.float32, ndmin=ndim), np.array(std, np.float32, ndmin=ndim)
+        return _columns([(channel.mean, channel.std) for channel in self.channels], ndim)
 
     def _transform(self, fields: Float[Array, "... channel"], inverse: bool) -> Float[Array, "... channel"]:
         for transform, functions in _FORWARD_AND_INVERSE.items():
@@ -146,6 +144,18 @@ class Binding:
                 # The inner `where` keeps the other channels' NaNs out of the gradient.
                 fields = jnp.where(chosen, functions[inverse](jnp.where(chosen, fields, 1)), fields)
         return fields
+
+
+def with_constants(frames: Float[Array, "... channel"], constants: Float[Array, "... constant"] | None) -> Array:
+    """Each frame with the constant channels after its own."""
+    if constants is None:
+        return frames
+    return jnp.concatenate([frames, jnp.broadcast_to(constants, (*frames.shape[:-1], constants.shape[-1]))], axis=-1)
+
+
+def _columns(pairs: Sequence[tuple[float, float]], ndim: int) -> tuple[np.ndarray, np.ndarray]:
+    means, scales = zip(*pairs, strict=True)
+    return np.array(means, np.float32, ndmin=ndim), np.array(scales, np.float32, ndmin=ndim)
 
 
 def _find(kind: str, wanted: Sequence[str], present: Sequence[str], source: str) -> list[int]:

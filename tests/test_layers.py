@@ -14,15 +14,15 @@ from jaxretro.layers.precision import set_precision
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-@pytest.mark.parametrize("inputs", [3, 512])  # a CPU computes wide convolutions as products
-@pytest.mark.parametrize("grid", [(5,), (4, 3), (2, 4, 3)])
-def test_convolution_equals_pytorchs(grid, inputs, periodic):
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 2), (512, 2), (128, 128)])  # a CPU has a method for each
+@pytest.mark.parametrize("grid", [(5,), (8, 3), (4, 2, 3)])
+def test_convolution_equals_pytorchs(grid, inputs, outputs, periodic):
     rng, axes = np.random.default_rng(0), len(grid)
     torch.manual_seed(0)
     theirs = getattr(torch.nn, f"Conv{axes}d")(
-        inputs, 2, 3, padding=1, padding_mode="circular" if periodic else "zeros"
+        inputs, outputs, 3, padding=1, padding_mode="circular" if periodic else "zeros"
     )
-    ours = jax.eval_shape(lambda: Conv(inputs, 2, (3,) * axes, nnx.Rngs(0), periodic=periodic))
+    ours = jax.eval_shape(lambda: Conv(inputs, outputs, (3,) * axes, nnx.Rngs(0), periodic=periodic))
     ours.kernel = nnx.Param(np.moveaxis(theirs.weight.detach().numpy(), (0, 1), (-1, -2)))
     ours.bias = nnx.Param(theirs.bias.detach().numpy())
     x = rng.normal(size=(2, *grid, inputs)).astype(np.float32)

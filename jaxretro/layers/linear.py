@@ -18,6 +18,23 @@ PRODUCT = "product"
 # From these widths up, a CPU computes a convolution faster as its patches times a matrix, or by Winograd's method.
 _CPU_PATCH_CHANNELS = 512
 _CPU_WINOGRAD_CHANNELS = 128
+_CPU_FEWEST_ROWS, _CPU_CACHED_KERNEL = 192, 2**19
+
+
+def as_product(y: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """In float32, and marked to be kept in its own type."""
+    return (_kept_as_bits(y) if on_cpu() and y.dtype == jnp.bfloat16 else checkpoint_name(y, PRODUCT)).astype(
+        jnp.float32
+    )
+
+
+@jax.custom_jvp
+def _kept_as_bits(y: Array) -> Array:
+    """XLA's CPU backend would widen what a scan has kept in bfloat16, all at once."""
+    return checkpoint_name(y.view(jnp.uint16), PRODUCT).view(y.dtype)
+
+
+_kept_as_bits.defjvp(lambda primals, tangents: (_kept_as_bits.fun(*primals), *tangents))
 
 
 def multiply(
@@ -25,7 +42,9 @@ def multiply(
 ) -> Float[Array, "*batch outputs"]:
     """The result is bfloat16 where the product is."""
     rows = x.reshape(-1, x.shape[-1])
-    if precision == "mixed" and not sensitive:
+    # With few rows, a CPU takes longer to cast a large kernel than bfloat16 saves.
+    worth_casting = not on_cpu() or len(rows) >= _CPU_FEWEST_ROWS or kernel.size < _CPU_CACHED_KERNEL
+    if precision == "mixed" and not sensitive and worth_casting:
         y = bfloat16_matmul(rows.astype(jnp.bfloat16), kernel)
     else:
         y = jnp.matmul(rows, kernel, precision=lax_precision(precision))
@@ -60,7 +79,7 @@ class Linear(Product):
         self, x: Float[Array, "*batch inputs"], columns: slice = slice(None)
     ) -> Float[Array, "*batch outputs"]:
         """With `columns`, only those outputs are computed."""
-        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT).astype(jnp.float32)
+        y = as_product(self._multiply(x, self.kernel[..., columns]))
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[columns], y.shape)
 
     def _multiply(self, x: Array, kernel: Array) -> Array:

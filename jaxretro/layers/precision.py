@@ -78,12 +78,8 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return _dot(cotangent, _transposed(kernel), x.dtype), _dot(_transposed(x), cotangent, kernel.dtype)
-
-
-def _transposed(matrix: Array) -> Array:
-    """A CPU has no fast bfloat16 product for transposed operands. As integers, the copy is not folded back into it."""
-    return matrix.astype(jnp.bfloat16).view(jnp.uint16).T.view(jnp.bfloat16) if on_cpu() else matrix.T
+    # A CPU widens transposed operands to float32, and transposing them first costs as much as bfloat16 then saves.
+    return _dot(cotangent, kernel.T, x.dtype), _dot(x.T, cotangent, kernel.dtype)
 
 
 bfloat16_matmul.defvjp(_forward, _backward)

@@ -10,7 +10,7 @@ import jax
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from jaxretro.backbones import DiffusionConfig, as_denoiser, build, configure
-from jaxretro.checkpoint import load
+from jaxretro.checkpoint import load_on_host
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig, retrofit
@@ -105,7 +105,7 @@ def _matched(run: Path) -> dict[str, Any]:
 def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
     data, validation = open_splits(config.data)
     start = config.checkpoint or config.autoencoder
-    return train_or_estimate(starting_model(config, data, start and load(start)), data, validation, config, out)
+    return train_or_estimate(starting_model(config, data, start and load_on_host(start)), data, validation, config, out)
 
 
 def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajectory] | None]:

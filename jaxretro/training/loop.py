@@ -64,8 +64,8 @@ def train(
         out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
             With one, SIGTERM and Ctrl-C save before they exit.
     """
-    plan = make_plan(sim, data, _for_folder(as_config(config), None if out is None else Path(out)), validation)
     cache_compilations()
+    plan = make_plan(sim, data, _for_folder(as_config(config), None if out is None else Path(out)), validation)
     context = nullcontext() if out is None else RunFolder(Path(out), plan.config, sim, plan.sim, data)
     with context as folder, naming_remedies(_REMEDIES):
         # From the host, so that the result is tied to no mesh.
@@ -121,7 +121,7 @@ def _precision(plan: Plan) -> Precision:
         share = config.batch // config.accumulation // plan.mesh.shape[SAMPLES]
         probes = batches(plan.windows, share, config.seed, range(_PRECISION_PROBES))
         loss = dataclasses.replace(plan.loss, training=False)
-        return choose_precision(plan.limited(plan.sim), loss, probes) == "mixed"
+        return choose_precision(jax.device_put(plan.limited(plan.sim), jax.local_devices()[0]), loss, probes) == "mixed"
 
     return "mixed" if decided_by_first(mixed_will_do) else "float32"
 

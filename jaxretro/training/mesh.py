@@ -56,6 +56,11 @@ def to_mesh(array: ArrayLike, sharding: NamedSharding) -> Array:
     return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
 
+def own_copy(array: ArrayLike, sharding: NamedSharding) -> Array:
+    """As `to_mesh`, but never in the memory of `array`, which a CPU may otherwise share."""
+    return jax.device_put(to_mesh(array, sharding), sharding, may_alias=False)
+
+
 def to_host(array: Array) -> np.ndarray:
     """A copy of the whole array, which outlives it. All processes must call this together."""
     here = array.is_fully_addressable or array.is_fully_replicated

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxretro.backbones import configure
-from jaxretro.checkpoint import load
+from jaxretro.checkpoint import load_on_host
 from jaxretro.errors import InputError
 from jaxretro.noise import NoiseConfig, default_blocks
 from jaxretro.settings import merged, parse, shipped_names, unparse
@@ -26,7 +26,7 @@ def retrofit_config(sim: Simulator, dataset_name: str, assignments: Sequence[str
 
 
 def run_retrofit(checkpoint: Path, dataset: Path, out: Path | None, assignments: Sequence[str]) -> Estimate | None:
-    (data, validation), sim = open_splits([dataset]), load(checkpoint)
+    (data, validation), sim = open_splits([dataset]), load_on_host(checkpoint)
     sim.binding.require_adapted(data[0])
     config = retrofit_config(sim, data[0].dataset.name, assignments)
     return train_or_estimate(with_noise(configure(sim, **config.model), config), data, validation, config, out)

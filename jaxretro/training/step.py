@@ -13,10 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, Key, PyTree
 
+from jaxretro.layers.precision import on_cpu
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
-from jaxretro.training.mesh import SAMPLES, to_mesh, weight_sharding
-from jaxretro.training.optimizer import make_optimizer, rate_factor, with_moments
+from jaxretro.training.mesh import SAMPLES, own_copy, to_mesh, weight_sharding
+from jaxretro.training.optimizer import make_optimizer, named_moments, rate_factor, with_moments
 from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 
 #: The loss of each sample in a batch, given one key for each.
@@ -65,9 +66,12 @@ class Trainer:
     def initial_state(self, sim: Simulator, step: int = 0, moments: Arrays | None = None) -> TrainState:
         """A state with its own memory, which steps reuse. A run that resumes gives its step and AdamW's moments."""
         arrays = named_arrays(sim)
-        parameters = {name: to_mesh(arrays[name], self._shardings.parameters[name]) for name in self.groups}
+        parameters = {name: own_copy(arrays[name], self._shardings.parameters[name]) for name in self.groups}
         if moments is None:
-            return jax.jit(self._fresh_state, out_shardings=self._shardings)(parameters)
+            # Zeros from the host: a program for them would take longer to compile than they to send.
+            moments = {
+                name: np.zeros(x.shape, x.dtype) for name, x in named_moments(self.state_shapes.optimizer).items()
+            }
         optimizer = jax.tree.map(to_mesh, with_moments(self.state_shapes.optimizer, moments), self._shardings.optimizer)
         return TrainState(to_mesh(np.int32(step), self._shardings.step), parameters, optimizer)
 
@@ -123,18 +127,23 @@ class Trainer:
         return jax.tree.map(place, arrays)
 
     def _fresh_state(self, parameters: Arrays) -> TrainState:
-        return TrainState(jnp.int32(0), jax.tree.map(jnp.copy, parameters), self.optimizer.init(parameters))
+        return TrainState(jnp.int32(0), parameters, self.optimizer.init(parameters))
 
     def _step(self, state: TrainState, frozen: Arrays, key: Array, batch: PyTree) -> tuple[TrainState, Metrics]:
         loss, gradients = self.loss_and_gradients(state.parameters, frozen, jax.random.fold_in(key, state.step), batch)
         norm, factor = optax.tree.norm(gradients), rate_factor(self.config, state.step)
-        # One factor for all, which fuses into the update; Optax's clipping divides, and XLA then stores a copy.
-        gradients = optax.tree.scale(self.config.clip / jnp.maximum(norm, self.config.clip), gradients)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.parameters)
-        parameters = optax.apply_updates(state.parameters, optax.tree.scale(factor, updates))
+
+        def update() -> tuple[Arrays, optax.OptState]:
+            # One factor for all, which fuses into the update; Optax's clipping divides, and XLA then stores a copy.
+            clipped = optax.tree.scale(self.config.clip / jnp.maximum(norm, self.config.clip), gradients)
+            updates, optimizer = self.optimizer.update(clipped, state.optimizer, state.parameters)
+            return optax.apply_updates(state.parameters, optax.tree.scale(factor, updates)), optimizer
+
         # One non-finite gradient would ruin the moments for good, so such a step changes nothing.
-        parameters, optimizer = optax.tree.where(jnp.isfinite(norm), (parameters, optimizer), state[1:])
-        return TrainState(state.step + 1, parameters, optimizer), Metrics(loss, norm, factor)
+        # A selection makes a CPU copy both moments, and a branch makes a GPU wait for its host.
+        finite, kept = jnp.isfinite(norm), state[1:]
+        updated = lax.cond(finite, update, lambda: kept) if on_cpu() else optax.tree.where(finite, update(), kept)
+        return TrainState(state.step + 1, *updated), Metrics(loss, norm, factor)
 
     def _mean_loss(self, loss: Loss, arrays: Arrays, key: Array, batch: PyTree) -> Array:
         def measure(arrays: Arrays, batch: PyTree, keys: Array) -> Array:

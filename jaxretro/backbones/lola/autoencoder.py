@@ -69,6 +69,10 @@ class ResidualBlock(nnx.Module):
         return x + self.contract(y if drop is None else dropout(y, *drop))
 
 
+# A level's blocks are alike, so they share one trace.
+_traced_once = jax.jit(ResidualBlock.__call__, inline=True)
+
+
 class Level(nnx.Module):
     """The blocks at one resolution, and the convolution that links it to the next finer one or to the fields."""
 
@@ -81,7 +85,11 @@ class Level(nnx.Module):
         self, x: Float[Array, "frame *space width"], drop: Dropout | None
     ) -> Float[Array, "frame *space width"]:
         for number, block in enumerate(self.blocks):
-            x = block(x, None) if drop is None else rematerialised(partial(block, drop=drop.at(number)))(x)
+            x = (
+                _traced_once(block, x, None)
+                if drop is None
+                else rematerialised(partial(block, drop=drop.at(number)))(x)
+            )
         return x
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Key
 
 from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.network import Network, Recovery, Tables
-from jaxretro.binding import Binding, Channel
+from jaxretro.binding import Binding, Channel, with_constants
 from jaxretro.data.statistics import standardising_binding
 from jaxretro.errors import InputError, by
 from jaxretro.layers.linear import uniform
@@ -84,7 +84,7 @@ class Poseidon(Simulator):
     ) -> tuple[States, Float[Array, "batch 1 side side channel"]]:
         tables, constants = context
         base, scale = self._units(state)
-        state = base + scale * self.network(_with_constants(state, constants), tables, self.embed_noise(noise))
+        state = base + scale * self.network(with_constants(state, constants), tables, self.embed_noise(noise))
         return state, state[:, None]
 
     def predict(
@@ -98,7 +98,7 @@ class Poseidon(Simulator):
         state, following = jnp.unstack(self.binding.normalise(window.fields), axis=1)
         members = 1 if noise is None else noise.shape[1]
         forecast = self.network(
-            repeat(_with_constants(state, constants), "batch ... -> (member batch) ...", member=members),
+            repeat(with_constants(state, constants), "batch ... -> (member batch) ...", member=members),
             tables,
             self.embed_noise(None if noise is None else rearrange(noise, "batch member n -> (member batch) n")),
             member_keys(keys, members).ravel() if training else None,
@@ -125,12 +125,6 @@ def raw_binding(config: PoseidonConfig) -> Binding:
     return Binding(
         channels=tuple(Channel(name=f"channel {index}") for index in range(config.outputs)), by_position=True
     )
-
-
-def _with_constants(state: States, constants: Array | None) -> Array:
-    if constants is None:
-        return state
-    return jnp.concatenate([state, jnp.broadcast_to(constants, (*state.shape[:-1], constants.shape[-1]))], axis=-1)
 
 
 def _fit(config: PoseidonConfig, data: Sequence[Trajectory], time_stride: int) -> tuple[PoseidonConfig, Binding]:

@@ -34,7 +34,7 @@ class ConvNext(Precise):
         self.scale = nnx.Param(jnp.full(width, 1e-6, jnp.float32))
 
     def tables(self, lead_time: LeadTime) -> SkipTables:
-        """Each row of each channel's filter as a banded matrix: XLA's depthwise convolution is very slow on a CPU."""
+        """Each row of each channel's filter as a banded matrix, so that filtering is one batched product."""
         select = band_selector(self.side, _TAPS // 2)
         bands = jnp.einsum("cab,Yyb->caYy", self.filters[...], select, precision=lax.Precision.HIGHEST)
         return bands, self.norm.at(lead_time)

@@ -18,7 +18,7 @@ from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, row_name
 from jaxretro.backbones.walrus.layout import Layout, read_layout
 from jaxretro.backbones.walrus.network import Network, Tables
 from jaxretro.backbones.walrus.scales import Frames, read_scales, root_mean_square
-from jaxretro.binding import Binding
+from jaxretro.binding import Binding, with_constants
 from jaxretro.data.statistics import training_statistics
 from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Observation, Prediction, Simulator, Tie
@@ -134,7 +134,7 @@ class Walrus(Simulator):
         drawn = draws.unpack(jax.tree.map(lambda array: array[None], noise), batch=1)
         history = state.history[None]
         scales = read_scales(self.config, self.binding, history)
-        inputs = self._inputs(context, history / scales.inputs)
+        inputs = with_constants(history / scales.inputs, context.constants)
 
         def embed(inputs: Array) -> Array:
             tokens = self.network.embed(context.tables, inputs, drawn.pixel_rolls)
@@ -151,7 +151,7 @@ class Walrus(Simulator):
         frames = self.binding.normalise(window.fields)[:, None]
         history, layout = frames[:, :, :-1], context.tables.layout
         scales = read_scales(self.config, self.binding, history)
-        inputs = self._inputs(context, history / scales.inputs)
+        inputs = with_constants(history / scales.inputs, context.constants)
         field_keys, path_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         if training and self.config.field_drop:
             inputs = _drop_fields(
@@ -195,12 +195,6 @@ class Walrus(Simulator):
         if self.config.normalisation == "sample":
             constants /= root_mean_square(constants, self.config.epsilon)
         return Context(tables, constants, solid)
-
-    def _inputs(self, context: Context, frames: Frames) -> Array:
-        if context.constants is None:
-            return frames
-        constants = jnp.broadcast_to(context.constants, (*frames.shape[:-1], context.constants.shape[-1]))
-        return jnp.concatenate([frames, constants], axis=-1)
 
     def _from_tokens(self, tables: Tables, tokens: Array, drawn: draws.Draws, keys: Array | None, first: int) -> Array:
         noise = drawn.noise
