@@ -124,7 +124,7 @@ def test_a_dataset_is_found_by_name_or_the_download_is_named(tmp_path):
     assert job_config("paper/walrus/base", ["dataset=shear_flow", f"well={tmp_path}"]).data == (
         tmp_path / "datasets/shear_flow",
     )
-    with pytest.raises(InputError, match="needs checkpoint=, dataset= or data="):
+    with pytest.raises(InputError, match="needs checkpoint=, data= or dataset="):
         job_config("paper/lola/retrofit", [])
 
 

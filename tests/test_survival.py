@@ -125,7 +125,7 @@ def test_a_run_that_diverges_in_its_last_steps_does_not_pass_for_finished(tmp_pa
 
 
 def test_the_best_checkpoint_is_kept_beside_the_last(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxretro.training.loop._validate", lambda *arguments: abs(arguments[-1] - 10.0))
+    monkeypatch.setattr(Trainer, "mean_loss", lambda self, loss, state, *_: abs(int(state.step) - 10.0))
     run(tmp_path, random_walks(seed=1), validate_every=5, keep=1)
     assert saved_steps(tmp_path) == [10, 30]
     np.testing.assert_array_equal(weights(tmp_path / "best"), weights(tmp_path / "checkpoints/10"))

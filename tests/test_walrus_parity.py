@@ -14,6 +14,7 @@ import jaxretro
 from jaxretro.backbones import configure
 from jaxretro.backbones.walrus.draws import Draws
 from jaxretro.backbones.walrus.scales import read_scales
+from jaxretro.binding import with_constants
 from jaxretro.converters import convert
 from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
@@ -32,7 +33,7 @@ def stages(sim, history, drawn):
     """The encoder's tokens, the last block's and the output, for all frames."""
     context, state = sim.encode(history)
     frames, tables, network = state.history[None, None], context.tables, sim.network
-    inputs = sim._inputs(context, frames / read_scales(sim.config, sim.binding, frames).inputs)
+    inputs = with_constants(frames / read_scales(sim.config, sim.binding, frames).inputs, context.constants)
     embedding = None if drawn.noise is None else jax.vmap(jax.vmap(sim.embed_noise))(drawn.noise)
     embedded = network.embed(tables, inputs, drawn.pixel_rolls)
     embedded = jnp.repeat(embedded, 1 if embedding is None else embedding.shape[1], axis=1)

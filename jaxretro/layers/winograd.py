@@ -15,23 +15,25 @@ from jaxtyping import Array, Float
 TILE = 4
 
 # Lavin and Gray (2016), for the points 0, 1, -1, 2, -2 and infinity.
-_INPUT = [
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
-]
-_KERNEL = (np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24).tolist()
-_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+_INPUT = np.array(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
 
 
 def convolve(
-    padded: Float[Array, "batch rows ... inputs"],
-    kernel: Float[Array, "3 ... inputs outputs"],
+    padded: Float[Array, "batch rows *space inputs"],
+    kernel: Float[Array, "3 *taps inputs outputs"],
     along_others: Callable[[Array, Array], Array],
-) -> Float[Array, "batch rows-2 ... outputs"]:
+) -> Float[Array, "batch rows-2 *others outputs"]:
     """`along_others(x, kernel)` convolves the remaining axes of `(row, *space, inputs)`."""
     tiles = (padded.shape[1] - 2) // TILE
     rows = _combine(_INPUT, [padded[:, first : first + TILE * (tiles - 1) + 1 : TILE] for first in range(6)])
@@ -41,7 +43,8 @@ def convolve(
     return outputs.reshape(len(padded), -1, *outputs.shape[2:])
 
 
-def _combine(matrix: Sequence[Sequence[float]], terms: Sequence[Array]) -> list[Array]:
+def _combine(matrix: np.ndarray, terms: Sequence[Array]) -> list[Array]:
     return [
-        reduce(jnp.add, (weight * term for weight, term in zip(row, terms, strict=True) if weight)) for row in matrix
+        reduce(jnp.add, (weight * term for weight, term in zip(row, terms, strict=True) if weight))
+        for row in matrix.tolist()
     ]

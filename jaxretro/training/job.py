@@ -65,7 +65,7 @@ def job_config(source: str, assignments: Sequence[str]) -> JobConfig:
     name, data = _locate_data(compose(source, "", assignments), given)
     values = compose(source, name, assignments) | data
     if missing := [f"{key}=" for key, value in values.items() if value == "???"]:
-        raise InputError(f"{source} needs {listing(missing).replace('data=', 'dataset= or data=')}")
+        raise InputError(f"{source} needs {listing(missing).replace('data=', 'data= or dataset=')}")
     if values.get("match") is not None:
         values = merged(values | _matched(_location(values, "match")), given)
     return parse(JobConfig, {key: values[key] for key in values if key not in ("dataset", "well", "match")}, source)

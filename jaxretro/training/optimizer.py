@@ -1,6 +1,6 @@
 """The optimiser, with one rate for the backbone and one for new weights, and the schedules that scale both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -26,14 +26,9 @@ def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.Gr
     return optax.multi_transform(rates, dict(groups))
 
 
-def groups_for_data(
-    given: Simulator, adapted: Simulator, kinds: Sequence[tuple[Simulator, Trajectory]]
-) -> dict[str, Group]:
-    """Weights that the data never uses are frozen, and those that adapting to it has reshaped count as new.
-
-    `kinds` has a trajectory of each kind of batch, with the simulator as bound to it.
-    """
-    before, idle = named_arrays(given), tuple(set.intersection(*(set(sim.idle(each)) for sim, each in kinds)))
+def groups_for_data(given: Simulator, adapted: Simulator, *kinds: Trajectory) -> dict[str, Group]:
+    """Weights that no kind of data uses are frozen, and those that adapting to it has reshaped count as new."""
+    before, idle = named_arrays(given), tuple(set.intersection(*(set(adapted.bind(each).idle(each)) for each in kinds)))
     groups: dict[str, Group] = {}
     for name, array in named_arrays(adapted).items():
         if name.startswith(idle):

@@ -100,8 +100,8 @@ def make_plan(
         balance=config.balance,
     )
     held_out = None if validation is None else Windows(adapted, validation)
-    kinds = [(group.sim, group.spans.trajectories[0]) for group in windows.groups]
-    plan = Plan(adapted, config, groups_for_data(sim, adapted, kinds), mesh, windows, held_out)
+    kinds = [group.spans.trajectories[0] for group in windows.groups]
+    plan = Plan(adapted, config, groups_for_data(sim, adapted, *kinds), mesh, windows, held_out)
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
