@@ -216,11 +216,13 @@ def _continue(
         def together(members: int, state: PyTree) -> tuple[PyTree, Array]:
             return _advance(sim, context, key, noise, first_call, steps, members, state)
 
-        def alone(context: PyTree, state: PyTree) -> tuple[PyTree, Array]:
+        def alone(member: tuple[PyTree, PyTree]) -> tuple[PyTree, Array]:
+            context, state = member
             state, frames = _advance(sim, context, key, noise, first_call, steps, 1, state)
             return (context, state), frames[0]
 
-        advance = (lambda _, own: jax.vmap(alone)(*own)) if apart else together
+        # In turn: under `vmap`, every bound on memory inside would be multiplied by the members.
+        advance = (lambda _, own: jax.lax.map(alone, own)) if apart else together
         return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
 
     if mesh is not None:

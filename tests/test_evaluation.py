@@ -175,3 +175,5 @@ def test_regimes_come_from_file_names():
 
     assert regimes("v2_EIT", "v2_transtochaos_EIT_L") == ["EIT", "transition + SAR"]
     assert regimes("Re_100", "Re_200", "chunk_3", "00016") == ["Re_100", "Re_200", "all", "all"]
+    assert regimes("Re_1_chunk_0", "Re_1_chunk_1", "Re_5_chunk_0") == ["Re_1", "Re_1", "Re_5"]
+    assert set(regimes(*(f"run_{number}" for number in range(99)))) == {"all"}

@@ -37,8 +37,9 @@ def test_folding_equals_pixel_unshuffle():
     np.testing.assert_array_equal(unfold(fold(x, (4, 3)), (4, 3)), x)
 
 
-def test_mixed_precision_takes_both_passes_in_bfloat16_and_gives_float32_gradients():
-    layer, x = Linear(64, 32, nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (2, 8, 64))
+@pytest.mark.parametrize("rows", [8, 512])  # a CPU transposes the operands of many rows itself
+def test_mixed_precision_takes_both_passes_in_bfloat16_and_gives_float32_gradients(rows):
+    layer, x = Linear(64, 32, nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (2, rows, 64))
     gradient = jax.value_and_grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))
     mixed = set_precision(layer, "mixed")
     for actual, expected in zip(*(jax.tree.leaves(gradient(each, x)) for each in (mixed, layer)), strict=True):

@@ -50,6 +50,7 @@ def scored(count=40, baseline=None, **levels):
     [
         (scored(base=3, tuned=2, ensemble=1), "better", "ensemble is better than tuned."),
         (scored(base=3, tuned=2, ensemble=1, baseline="base"), "better", "ensemble is better than base."),
+        (scored(base=3, tuned=2), "better", "tuned is better than base."),
         (scored(base=1, ensemble=2), "worse", "ensemble is worse than base."),
         (scored(base=1, ensemble=1), "unclear", "There is no clear difference between ensemble and base."),
         (

@@ -45,7 +45,7 @@ def perturbed(
 
     def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
         frames = _draw_frames(climate, sim.binding, 2 * members, key)
-        sim.binding.check_values(frames, "the frames that perturbations are drawn from")
+        sim.binding.check_values(frames, "the frames that the perturbed row (--perturbation 0 omits it) draws from")
         return stream_from(history, count, key, perturbations=_differences(frames, amplitude, sim.binding))
 
     return Forecaster(members, chunks)

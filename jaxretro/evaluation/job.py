@@ -45,7 +45,7 @@ def run_evaluation(
         raise InputError("the same data is given twice, which would make the intervals too narrow")
     data = [trajectory for dataset in datasets for trajectory in dataset[:trajectories]]
     regimes = [regime for labels in find_regimes(datasets) for regime in labels[:trajectories]]
-    climate = _open_climate(paths)
+    climate = None if split == "train" else _open_climate(paths)
 
     names = model_names(checkpoints)
     if baseline is not None and baseline not in (*names, *REFERENCES):

@@ -30,7 +30,7 @@ def draw_field(film: Film, channel: int, rows: list[str]) -> Pictures:
     """All on the truth's colour scale."""
     truth = film.truth[..., channel]
     views = {("truth", ""): truth} | {
-        (row, "" if view == "forecast" else view): frames[..., channel]
+        (row, "" if view == "forecast" and row != "truth" else view): frames[..., channel]
         for row in rows
         for view, frames in film.forecast(row).items()
     }

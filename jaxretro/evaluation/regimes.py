@@ -7,7 +7,8 @@ from jaxretro.data.well import WellDataset
 
 NO_REGIME = "all"
 
-_SHARD = re.compile(r"(\w*(chunk|part|shard)_?)?\d+")
+_MOST_REGIMES = 64  # The Well has up to 35; more are names of trajectories
+_SHARD = re.compile(r"(^|_?(chunk|part|shard)_?)\d+$")
 _VISCOELASTIC = re.compile(r"viscoelastic_instability_(?:v\d+_)?(?:(?P<chaotic>EIT|CAR)|AH|transto\w+)")
 
 
@@ -15,7 +16,7 @@ def find_regimes(datasets: Sequence[WellDataset]) -> list[list[str]]:
     """For each trajectory of each dataset: the paper's viscoelastic regime, else its dataset or, if alone, its file."""
     folders = [dataset.origin.root.name for dataset in datasets]
     names = folders if len(set(folders)) == len(folders) else [str(dataset.origin.root) for dataset in datasets]
-    return [
+    regimes = [
         [
             _regime(file.path.stem, dataset.name, name if len(set(names)) > 1 else None)
             for file in dataset.files
@@ -23,10 +24,12 @@ def find_regimes(datasets: Sequence[WellDataset]) -> list[list[str]]:
         ]
         for dataset, name in zip(datasets, names, strict=True)
     ]
+    if len({regime for labels in regimes for regime in labels}) > _MOST_REGIMES:
+        return [[NO_REGIME] * len(labels) for labels in regimes]
+    return regimes
 
 
 def _regime(stem: str, prefix: str, dataset: str | None) -> str:
     if match := _VISCOELASTIC.fullmatch(stem):
         return match["chaotic"] or "transition + SAR"
-    label = stem.removeprefix(f"{prefix}_")
-    return dataset or (NO_REGIME if _SHARD.fullmatch(label) else label)
+    return dataset or _SHARD.sub("", stem.removeprefix(f"{prefix}_")) or NO_REGIME

@@ -37,7 +37,8 @@ def require_writable(folder: Path, overwrite: bool) -> None:
 
 def write_report(evaluation: Evaluation, folder: Path, title: str = "Evaluation", *, overwrite: bool = False) -> None:
     require_writable(folder, overwrite)
-    with staged(folder / "scores.nc") as draft:  # first, since everything else can be drawn from it
+    (folder / "report.html").unlink(missing_ok=True)  # or a failure would leave it beside newer tables
+    with staged(folder / "scores.nc") as draft:  # first, since the scores took long
         evaluation.scores.to_netcdf(draft, engine="h5netcdf")
     with staged(folder / "method.json") as draft:
         draft.write_text(json.dumps(evaluation.scores.attrs, indent=2, default=np.generic.item) + "\n")

@@ -60,12 +60,18 @@ class Evaluation:
 
     @property
     def baseline(self) -> str:
-        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best reference."""
+        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best reference.
+
+        Where all are deterministic, the best is the candidate, and so the runner-up is the baseline.
+        """
         if self.chosen_baseline is not None:
             return self.chosen_baseline
         if len(self.simulators) == 1:
             return self.best(self.references)
-        return self.best([model for model in self.simulators if self.members(model) == 1] or self.simulators[:1])
+        deterministic = [model for model in self.simulators if self.members(model) == 1]
+        if deterministic == self.simulators:
+            deterministic.remove(self.best(deterministic))
+        return self.best(deterministic or self.simulators[:1])
 
     @property
     def candidate(self) -> str:

@@ -105,12 +105,14 @@ def evaluate(
 
     tally, film = _score(rows_on, plan, data, seed, conventions, list(devices or jax.local_devices()))
     scores = tally.finish().assign_coords(
-        source=("trajectory", [trajectory.source for trajectory in data]), regime=("trajectory", list(regimes))
+        source=("trajectory", [_printable(trajectory.source) for trajectory in data]),
+        regime=("trajectory", [_printable(str(regime)) for regime in regimes]),
     )
     scores.attrs = {
         "grid": by(plan.grid),
         "start": plan.start,
         "seed": seed,
+        "precision": listing(dict.fromkeys(sim.precision for sim in models.values())),
         "climate": "scored" if climate is None else "training",
         **({} if perturbed is None else {"perturbed_model": perturbed, "perturbation": amplitude}),
         "conventions": conventions,
@@ -118,6 +120,11 @@ def evaluate(
         "resamples": RESAMPLES,
     }
     return Evaluation(scores, film, baseline)
+
+
+def _printable(name: str) -> str:
+    """A file's name need not be UTF-8, and the report must."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _model_to_perturb(models: Mapping[str, Simulator], baseline: str | None) -> str | None:

@@ -6,10 +6,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxretro.layers.chunks import map_chunks
-from jaxretro.layers.linear import as_product
+from jaxretro.layers.linear import PRODUCT
 from jaxretro.layers.precision import Precision, lax_precision, on_cpu
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
@@ -35,7 +36,7 @@ def attend(
         most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
         mixed = map_chunks(partial(_attend_heads, precision=precision), *heads, most=most)
         mixed = rearrange(mixed, "(b h) t w -> b t h w", b=len(query))
-    return as_product(mixed)
+    return checkpoint_name(mixed, PRODUCT).astype(jnp.float32)
 
 
 def attend_with_bias(
@@ -48,7 +49,7 @@ def attend_with_bias(
     """With unscaled scores, in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
     most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
     mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), query, key, value, most=most)
-    return as_product(mixed)
+    return checkpoint_name(mixed, PRODUCT)
 
 
 def _attend_heads(query: Array, key: Array, value: Array, precision: Precision, bias: Array | None = None) -> Array:

@@ -18,23 +18,6 @@ PRODUCT = "product"
 # From these widths up, a CPU computes a convolution faster as its patches times a matrix, or by Winograd's method.
 _CPU_PATCH_CHANNELS = 512
 _CPU_WINOGRAD_CHANNELS = 128
-_CPU_FEWEST_ROWS, _CPU_CACHED_KERNEL = 192, 2**19
-
-
-def as_product(y: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """In float32, and marked to be kept in its own type."""
-    return (_kept_as_bits(y) if on_cpu() and y.dtype == jnp.bfloat16 else checkpoint_name(y, PRODUCT)).astype(
-        jnp.float32
-    )
-
-
-@jax.custom_jvp
-def _kept_as_bits(y: Array) -> Array:
-    """XLA's CPU backend would widen what a scan has kept in bfloat16, all at once."""
-    return checkpoint_name(y.view(jnp.uint16), PRODUCT).view(y.dtype)
-
-
-_kept_as_bits.defjvp(lambda primals, tangents: (_kept_as_bits.fun(*primals), *tangents))
 
 
 def multiply(
@@ -42,9 +25,7 @@ def multiply(
 ) -> Float[Array, "*batch outputs"]:
     """The result is bfloat16 where the product is."""
     rows = x.reshape(-1, x.shape[-1])
-    # With few rows, a CPU takes longer to cast a large kernel than bfloat16 saves.
-    worth_casting = not on_cpu() or len(rows) >= _CPU_FEWEST_ROWS or kernel.size < _CPU_CACHED_KERNEL
-    if precision == "mixed" and not sensitive and worth_casting:
+    if precision == "mixed" and not sensitive:
         y = bfloat16_matmul(rows.astype(jnp.bfloat16), kernel)
     else:
         y = jnp.matmul(rows, kernel, precision=lax_precision(precision))
@@ -79,7 +60,7 @@ class Linear(Product):
         self, x: Float[Array, "*batch inputs"], columns: slice = slice(None)
     ) -> Float[Array, "*batch outputs"]:
         """With `columns`, only those outputs are computed."""
-        y = as_product(self._multiply(x, self.kernel[..., columns]))
+        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT).astype(jnp.float32)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[columns], y.shape)
 
     def _multiply(self, x: Array, kernel: Array) -> Array:
@@ -111,12 +92,11 @@ class Conv(Linear):
         if not on_cpu():
             return self._convolve(x.astype(jnp.bfloat16 if self.is_bfloat16 else jnp.float32), kernel, padding)
         # A CPU's convolutions gain nothing from bfloat16, and are slow where there are more channels than points.
-        points = len(x) * math.prod(grid)
-        if inputs >= _CPU_PATCH_CHANNELS and points < 2 * inputs:
+        if inputs >= _CPU_PATCH_CHANNELS and math.prod(grid) < 2 * inputs:
             x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
             shifts = itertools.product(*map(range, taps))
             patches = [x[:, *(slice(i, i + n) for i, n in zip(shift, grid, strict=True))] for shift in shifts]
-            return super()._multiply(jnp.concatenate(patches, axis=-1), kernel)
+            return multiply(jnp.concatenate(patches, -1), kernel.reshape(-1, outputs), self.precision, sensitive=True)
         if min(inputs, outputs) >= _CPU_WINOGRAD_CHANNELS and taps[:2] == [3, 3] and grid[0] % winograd.TILE == 0:
             x = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * len(taps)])
             return winograd.convolve(

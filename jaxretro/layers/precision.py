@@ -17,6 +17,8 @@ from jaxretro.errors import InputError, listing
 Precision = Literal["float32", "highest", "mixed"]
 Module = TypeVar("Module", bound=nnx.Module)
 
+_CPU_ROWS_WORTH_A_COPY = 1024
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
@@ -78,8 +80,13 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    # A CPU widens transposed operands to float32, and transposing them first costs as much as bfloat16 then saves.
-    return _dot(cotangent, kernel.T, x.dtype), _dot(x.T, cotangent, kernel.dtype)
+    transposed = _transposed_copy if on_cpu() and len(x) >= _CPU_ROWS_WORTH_A_COPY else jnp.transpose
+    return _dot(cotangent, transposed(kernel), x.dtype), _dot(transposed(x), cotangent, kernel.dtype)
+
+
+def _transposed_copy(matrix: Array) -> Array:
+    """A CPU widens transposed operands to float32. Only a flat copy is not folded back into the product."""
+    return lax.optimization_barrier(matrix.astype(jnp.bfloat16).T.ravel()).reshape(matrix.shape[::-1])
 
 
 bfloat16_matmul.defvjp(_forward, _backward)
