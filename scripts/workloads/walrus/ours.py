@@ -69,4 +69,4 @@ def write_original(job: Job, folder: Path) -> None:
 def _step(job: Job, blocks: int, batch: int, members: int) -> Work:
     sim, windows = simulator(job, blocks), [in_jax.trajectory(window) for window in w.windows(job.sizes, batch)]
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(sim.observe(each, len(each)) for each in windows))
-    return in_jax.training(sim, WindowLoss("crps", members), stacked, groups_for_data(sim, sim, [(sim, windows[0])]))
+    return in_jax.training(sim, WindowLoss("crps", members), stacked, groups_for_data(sim, sim, windows[0]))
