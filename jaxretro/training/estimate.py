@@ -18,7 +18,7 @@ _ATTENTION_PRODUCTS = {"dot_product_attention_fwd_wrapper": 2, "dot_product_atte
 
 
 class Estimate(NamedTuple):
-    """Bytes are per device. The first device also keeps the simulator that was given, of `given_bytes`."""
+    """Bytes are per device. The simulator that was given, of `given_bytes`, also stays where it is."""
 
     layout: str
     precision: str
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
             f"One step in {self.precision} on {self.layout}\n"
             f"Memory per device, by the compiler's estimate: {state + working:.3g} GB ({state:.3g} for "
             f"weights, optimiser and batch; {working:.3g} to work in), "
-            f"and on the first {given:.3g} GB more for the starting weights\n"
+            f"and on the host {given:.3g} GB for the starting weights\n"
             f"FLOPs of matrix products, over all devices: {self.flops:.3g}"
         )
 
