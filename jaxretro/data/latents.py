@@ -76,7 +76,7 @@ class LatentCache:
                 f"no space left in {self.folder} for latents: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free; "
                 "set cache= to another folder, or to false"
             )
-        log.info("Encoding %d trajectories into %s (%.3g GB)", len(trajectories), self.folder, size / 1e9)
+        log.info("Encoding %d trajectories into %s (%s MB)", len(trajectories), self.folder, f"{size / 1e6:,.1f}")
         sims = [self._on(device) for device in jax.local_devices()[: len(trajectories)]]
         with progress_bar() as progress, ThreadPoolExecutor(_THREADS_PER_DEVICE * len(sims)) as pool:
             done = pool.map(
