@@ -5,28 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from jaxretro.backbones import build, family_config
-from jaxretro.compilation import cache_compilations
-from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
-from jaxretro.data.well import open_well
+from jaxretro.backbones import family_config
+from jaxretro.data.simulation import SimulationConfig
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.job import run_evaluation
 from jaxretro.evaluation.results import Evaluation
-from jaxretro.files import require_free
-from jaxretro.noise import retrofit
-from jaxretro.settings import override, parse, read_yaml, settings, shipped, shipped_names, unparse, write_yaml
-from jaxretro.simulator import Simulator
-from jaxretro.training.config import TrainConfig, matched_finetuning
-from jaxretro.training.loop import train
+from jaxretro.settings import override, parse, settings, shipped, shipped_names
+from jaxretro.stages import Stages, claim
+from jaxretro.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
 
 @settings
 class DemoConfig:
-    data: KolmogorovConfig
+    data: SimulationConfig
     family: str
     model: dict[str, Any]
     base: TrainConfig
@@ -42,32 +35,13 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(defaults, [f"family={family}", *seeds, *assignments]), "demo")
     family_config(config.family, config.model)  # refuses bad settings before the simulation
-    _claim(out, config)
-    cache_compilations()
+    claim(out / "demo.yaml", config, "a demo with another seed or other settings")
 
-    dataset = out / "data"
-    if not dataset.exists():
-        log.info("Simulating Kolmogorov flow")
-        simulate_kolmogorov(dataset, config.data)
-    data, validation = open_well(dataset, "train"), open_well(dataset, "valid")
-
-    def stage(name: str, sim: Simulator, config: TrainConfig) -> Simulator:
-        log.info("Training the %s model", name)
-        return train(sim, data, config, validation=validation, out=out / name)
-
-    base = stage("base", build(config.family, config.model, data, jax.random.key(config.base.seed)), config.base)
-    stage("finetuned", base, matched_finetuning(config.retrofit))
-    stage("retrofitted", retrofit(base, key=jax.random.key(config.retrofit.seed)), config.retrofit)
+    stages = Stages("kolmogorov", out / "data", config.data, validated=True)
+    base = stages.from_scratch(out / "base", config.family, config.model, config.base)
+    stages.finetuned(out / "finetuned", base, config.retrofit)
+    stages.retrofitted(out / "retrofitted", base, config.retrofit)
 
     log.info("Evaluating on the test split")
     runs = [out / name for name in ("base", "finetuned", "retrofitted")]
-    return run_evaluation(runs, dataset, out / "report", overwrite=True, seed=seed)
-
-
-def _claim(out: Path, config: DemoConfig) -> None:
-    record = out / "demo.yaml"
-    if not record.exists():
-        require_free(out)
-        write_yaml(record, unparse(config))
-    elif parse(DemoConfig, read_yaml(record), record) != config:
-        raise InputError(f"{out} holds a demo with another seed or other settings; choose a new folder")
+    return run_evaluation(runs, out / "data", out / "report", overwrite=True, seed=seed)

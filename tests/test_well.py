@@ -12,7 +12,7 @@ from the_well.data import WellDataset
 
 from jaxretro import InputError, Trajectory, open_well
 from jaxretro.data.batches import batches
-from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
+from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
 from jaxretro.data.windows import Windows
 from jaxretro.data.writer import write_well_file
@@ -235,7 +235,7 @@ def test_batches_follow_from_the_seed_and_the_step():
 
 
 def test_simulated_flow_is_a_well_dataset_with_distinct_trajectories(tmp_path):
-    simulate_kolmogorov(tmp_path, KolmogorovConfig(train=2, valid=2, test=2, frames=5, test_frames=5, grid=16))
+    simulate("kolmogorov", tmp_path, SimulationConfig(train=2, valid=2, test=2, frames=5, test_frames=5, grid=16))
     _, item = assert_reads_as_the_well(tmp_path)
     np.testing.assert_array_equal(item["boundary_conditions"], 2)
     frames = np.stack([t.fields for split in ("train", "valid", "test") for t in open_well(tmp_path, split)])

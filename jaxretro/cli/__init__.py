@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from jaxretro.cli.commands import app
 from jaxretro.errors import DivergenceError, InputError
@@ -16,11 +18,18 @@ class _StandardError(logging.Handler):
 
 
 def main() -> None:
+    with reporting():
+        app(prog_name="jaxretro")
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Prints the log, and exits with one line on an error that the user can mend."""
     log = logging.getLogger("jaxretro")
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="jaxretro")
+        yield
     except (InputError, DivergenceError, OSError, MemoryError) as error:
         message = f"error: {str(error) or type(error).__name__}"
         if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():

@@ -234,7 +234,7 @@ def inspect(
 
 @app.command()
 def simulate(
-    name: Annotated[Literal["kolmogorov"], Argument(help="The system.")],
+    name: Annotated[Literal["kolmogorov", "kuramoto_sivashinsky"], Argument(help="The system.")],
     out: Annotated[Path, Argument(help="The dataset folder to write.")],
     assignments: Assignments = None,
     seed: Seed = 0,
@@ -243,8 +243,9 @@ def simulate(
 
     Settings: train, valid and test (trajectories), frames, test_frames and grid.
     """
-    from jaxretro.data.kolmogorov import KolmogorovConfig, simulate_kolmogorov
+    from jaxretro.data import simulation
     from jaxretro.settings import override, parse
 
-    simulate_kolmogorov(out, parse(KolmogorovConfig, override({"seed": seed}, assignments or []), name))
+    config = parse(simulation.SimulationConfig, override({"seed": seed}, assignments or []), name)
+    simulation.simulate(name, out, config)
     print(f"Wrote {out}")

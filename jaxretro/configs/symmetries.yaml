@@ -1,5 +1,5 @@
-# What leaves each of The Well's datasets as likely as it was, by the `dataset_name` in its files. Data with another name
-# or other fields gets nothing. Each of these sets is uniform along its periodic axes, so all of those roll.
+# What leaves each of these datasets as likely as it was, by the `dataset_name` in its files. Data with another name or
+# other fields gets nothing. Each of these sets is uniform along its periodic axes, so all of those roll.
 rayleigh_benard*:
   fields: [buoyancy, pressure, velocity]
   symmetries: {rolls: all, flips: [x]}  # upside down, gravity would point the other way
@@ -24,3 +24,6 @@ acoustic_scattering_*:
 helmholtz_staircase:
   fields: [pressure_re, pressure_im, mask]
   symmetries: {flips: [x]}
+kuramoto_sivashinsky:  # from `jaxretro simulate`; the others are The Well's
+  fields: [slope]
+  symmetries: {rolls: all, flips: all, swaps: equal}

@@ -1,60 +1,108 @@
-"""Writing a file in The Well's format."""
+"""Writing files in The Well's format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
+from jaxretro.data.statistics import FILE, compute_statistics, write_statistics
+from jaxretro.data.well import open_well
 from jaxretro.trajectory import Boundaries
 
 _CONSTANT = {"sample_varying": False, "time_varying": False}
 
 
 def write_well_file(
+    path: Path, name: str, fields: Mapping[str, Float[np.ndarray, "trajectory time ..."]], **description: Any
+) -> None:
+    """Writes whole arrays into a `new_well_file`."""
+    with new_well_file(path, name, {key: values.shape for key, values in fields.items()}, **description) as stored:
+        for key, values in fields.items():
+            stored[key][...] = np.asarray(values, np.float32)
+
+
+@contextmanager
+def new_well_file(
     path: Path,
     name: str,
-    fields: Mapping[str, Float[np.ndarray, "trajectory time ..."]],
+    shapes: Mapping[str, tuple[int, ...]],
     *,
     time: Float[np.ndarray, " time"],
     coordinates: Mapping[str, Float[np.ndarray, " _"]],
     boundaries: Boundaries,
-    scalars: Mapping[str, float],
-) -> None:
-    """A field is `(trajectory, time, *space)`, followed by one axis for a vector or two for a tensor."""
+    scalars: Mapping[str, Float[ArrayLike, "*trajectory_and_time"]],
+    constant_shapes: Mapping[str, tuple[int, ...]] | None = None,
+) -> Iterator[dict[str, h5py.Dataset]]:
+    """Yields the fields by name, to be filled.
+
+    A field is `(trajectory, time, *space)`, followed by one axis for a vector or two for a tensor; a constant one has
+    no time axis. A scalar is one number, `(trajectory,)` or `(trajectory, time)`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "x") as file:
+        parameters = {key: np.asarray(values) for key, values in scalars.items() if np.ndim(values) < 2}
+        file.attrs.update({key: values.flat[0] for key, values in parameters.items() if np.ptp(values) == 0})
+        # Second, so that no scalar's name can replace them.
         file.attrs.update(
             dataset_name=name,
             grid_type="cartesian",
             n_spatial_dims=len(coordinates),
-            n_trajectories=len(next(iter(fields.values()))),
-            simulation_parameters=list(scalars),
+            n_trajectories=next(iter(shapes.values()))[0],
+            simulation_parameters=list(file.attrs),
         )
-        file.attrs.update(scalars)
-        dimensions = _write_group(file, "dimensions", {"time": time, **coordinates}, _CONSTANT)
+        dimensions = file.create_group("dimensions")
         dimensions.attrs["spatial_dims"] = list(coordinates)
-        dimensions["time"].attrs["time_varying"] = True
-        _write_group(file, "scalars", scalars, _CONSTANT).attrs["field_names"] = list(scalars)
-        for order in range(3):
-            chosen = {field: values for field, values in fields.items() if values.ndim == 2 + len(coordinates) + order}
-            flags = {"sample_varying": True, "time_varying": True, "dim_varying": [True] * len(coordinates)}
-            flags |= {"symmetric": False, "antisymmetric": False} if order == 2 else {}
-            _write_group(file, f"t{order}_fields", chosen, flags).attrs["field_names"] = list(chosen)
-        for (axis, points), ends in zip(coordinates.items(), boundaries, strict=True):
-            for kind in sorted(set(ends)):
-                group = file.create_group(f"boundary_conditions/{axis}_{kind.name.lower()}")
-                group.attrs.update(bc_type=kind.name, associated_dims=[axis], associated_fields=[], **_CONSTANT)
-                mask = np.zeros(len(points), bool)
-                mask[[0, -1]] = [end == kind for end in ends]
-                group["mask"] = mask
+        for key, points in {"time": time, **coordinates}.items():
+            _write(dimensions, key, points, sample_varying=False, time_varying=key == "time")
+        group = file.create_group("scalars")
+        group.attrs["field_names"] = list(scalars)
+        for key, values in scalars.items():
+            _write(group, key, values, sample_varying=np.ndim(values) > 0, time_varying=np.ndim(values) > 1)
+        _write_boundaries(file, coordinates, boundaries)
+        yield _create_fields(file, shapes, constant_shapes or {}, len(coordinates))
 
 
-def _write_group(
-    file: h5py.File, name: str, arrays: Mapping[str, np.ndarray | float], attributes: Mapping[str, object]
-) -> h5py.Group:
-    group = file.create_group(name)
-    for key, values in arrays.items():
-        group.create_dataset(key, data=values, dtype=np.float32).attrs.update(attributes)
-    return group
+def chunk_path(dataset: Path, split: str, name: str, first: int) -> Path:
+    """Of the file that starts at trajectory `first`. Readers order files by name."""
+    return dataset / "data" / split / f"{name}_{first:08}.hdf5"
+
+
+def add_statistics(dataset: Path) -> None:
+    data = open_well(dataset, "train")
+    write_statistics(dataset / FILE, data.fields + data.constant_fields, compute_statistics(data))
+
+
+def _create_fields(
+    file: h5py.File, shapes: Mapping[str, tuple[int, ...]], constant_shapes: Mapping[str, tuple[int, ...]], axes: int
+) -> dict[str, h5py.Dataset]:
+    fields = {}
+    for order in range(3):
+        group = file.create_group(f"t{order}_fields", track_order=True)
+        flags = {"sample_varying": True, "dim_varying": [True] * axes}
+        flags |= {"symmetric": False, "antisymmetric": False} if order == 2 else {}
+        for key, shape in {**shapes, **constant_shapes}.items():
+            if len(shape) == 1 + (key in shapes) + axes + order:
+                fields[key] = group.create_dataset(key, shape, np.float32)
+                fields[key].attrs.update(flags, time_varying=key in shapes)
+        group.attrs["field_names"] = list(group)
+    return fields
+
+
+def _write_boundaries(
+    file: h5py.File, coordinates: Mapping[str, Float[np.ndarray, " _"]], boundaries: Boundaries
+) -> None:
+    for (axis, points), ends in zip(coordinates.items(), boundaries, strict=True):
+        for kind in sorted(set(ends)):
+            group = file.create_group(f"boundary_conditions/{axis}_{kind.name.lower()}")
+            group.attrs.update(bc_type=kind.name, associated_dims=[axis], associated_fields=[], **_CONSTANT)
+            mask = np.zeros(len(points), bool)
+            mask[[0, -1]] = [end == kind for end in ends]
+            group["mask"] = mask
+
+
+def _write(group: h5py.Group, key: str, values: ArrayLike, **attributes: bool) -> None:
+    group.create_dataset(key, data=values, dtype=np.float32).attrs.update(attributes)

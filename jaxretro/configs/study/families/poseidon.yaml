@@ -1,0 +1,2 @@
+base: {steps: 2000}
+retrofit: {steps: 500}

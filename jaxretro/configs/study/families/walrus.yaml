@@ -1,0 +1,2 @@
+base: {steps: 1500}
+retrofit: {steps: 400}

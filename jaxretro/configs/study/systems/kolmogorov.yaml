@@ -1,0 +1,1 @@
+augment: {rolls: [x]}  # the forcing varies along y
