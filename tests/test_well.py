@@ -5,15 +5,18 @@ import tracemalloc
 
 import h5py
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import DATA, Extrapolator, random_walks
 from the_well.data import WellDataset
+from the_well.data.normalization import ZScoreNormalization
 
-from jaxretro import InputError, Trajectory, open_well
+from jaxretro import InputError, Trajectory, open_well, write_well
 from jaxretro.data.batches import batches
 from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
+from jaxretro.data.systems import SYSTEMS
 from jaxretro.data.windows import Windows
 from jaxretro.data.writer import write_well_file
 from jaxretro.trajectory import Boundary
@@ -242,3 +245,129 @@ def test_simulated_flow_is_a_well_dataset_with_distinct_trajectories(tmp_path):
     assert read_statistics(tmp_path)["std"]["vorticity"] == pytest.approx(frames[:2].std(), rel=1e-5)
     assert np.abs(frames.mean(axis=(2, 3))).max() < 1e-3  # vorticity on a torus
     assert (np.corrcoef(frames.reshape(6, -1)) - np.eye(6)).max() < 0.9
+
+
+def test_simulated_slopes_are_a_vector_field_whose_parameter_varies(tmp_path):
+    simulate("kuramoto_sivashinsky", tmp_path, SimulationConfig(train=3, valid=0, test=0, frames=3))
+    window, _ = assert_reads_as_the_well(tmp_path)
+    assert window.names == ("slope_x", "slope_y")
+    assert len({float(trajectory.scalars["instability"]) for trajectory in open_well(tmp_path, "train")}) == 3
+    # A gradient has no curl, unless components or axes were swapped.
+    along_x, along_y = np.moveaxis(np.fft.fft2(window.fields[0], axes=(0, 1)), -1, 0)
+    k = np.fft.fftfreq(32)
+    assert np.linalg.norm(k[None] * along_x - k[:, None] * along_y) < 0.01 * np.linalg.norm(k[None] * along_x)
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_nearby_states_part_within_the_scored_frames(name):
+    system = SYSTEMS[name]
+    calmest = {scalar: low for scalar, (low, _) in system.ranges.items()}
+
+    @jax.jit
+    def growth(key, other):
+        advance = system.frame_stepper(calmest)
+
+        def after(frames, state):
+            return jax.lax.fori_loop(0, frames, lambda _, state: advance(state), state)
+
+        state, error = after(system.spin_up_frames, system.start(key)), 1e-3 * system.start(other)
+        first, second = jax.lax.map(lambda x: system.observe(after(20, x)), jnp.stack([state, state + error]))
+        return (first - second).std() / system.observe(error).std()
+
+    assert 10 < growth(*jax.random.split(jax.random.key(0))) < np.inf
+
+
+def test_own_arrays_become_a_dataset_that_both_readers_open(tmp_path):
+    rng = np.random.default_rng(0)
+    train, test = rng.normal(size=(3, 5, 6, 4, 7)), [rng.integers(9, size=(frames, 6, 4, 7)) for frames in (3, 4)]
+    names, depth = ["v_y", "C_xx", "C_yx", "C_xy", "C_yy", "v_x", "p"], rng.normal(size=(6, 4, 1))
+    write_well(
+        tmp_path,
+        {"train": train, "valid": jnp.asarray(train[:1], jnp.bfloat16), "test": test},
+        names=names,
+        boundaries=["periodic", ("wall", "open")],
+        scalars={"Re": {"train": [1, 2, 3], "valid": 4, "test": [5, 6]}, "Pr": 0.5},
+        time=0.25,
+        constant_fields=depth,
+        constant_names=["depth"],
+        dataset_name="mine",
+    )
+    window, item = assert_reads_as_the_well(tmp_path)
+    assert window.names == ("p", "v_x", "v_y", "C_xx", "C_xy", "C_yx", "C_yy")
+    assert (window.dataset.name, window.scalars, list(window.time)) == ("mine", {"Re": 3, "Pr": 0.5}, [0.5, 0.75, 1])
+    np.testing.assert_array_equal(item["boundary_conditions"], [[2, 2], [0, 1]])
+    np.testing.assert_array_equal(window.constant_fields, depth.astype(np.float32))
+    order = [names.index(name) for name in window.names]
+    for split, arrays in {"train": train, "valid": train[:1].astype(jnp.bfloat16), "test": test}.items():
+        for trajectory, array in zip(open_well(tmp_path, split), arrays, strict=True):
+            np.testing.assert_array_equal(trajectory.fields, array[..., order].astype(np.float32))
+    theirs = WellDataset(
+        path=str(tmp_path),
+        normalization_path="stats.yaml",
+        well_split_name="train",
+        use_normalization=True,
+        normalization_type=ZScoreNormalization,
+    )
+    assert theirs[0]["input_fields"][0, 0, 0, 0] == pytest.approx(
+        (train[0, 0, 0, 0, -1] - train[..., -1].mean()) / train[..., -1].std(), rel=1e-4
+    )
+    with pytest.raises(InputError, match="already exists"):
+        write_well(tmp_path, test, names=names, boundaries=["wall", "wall"])
+
+
+def test_trajectories_are_written_with_all_that_describes_them(tmp_path):
+    data = open_well(WELL / "rayleigh_benard", "train")
+    loads = {"load": np.arange(len(data[0]))}
+    extra = Trajectory(data[0].fields, names=data.names, boundaries="wall", varying_scalars=loads)
+    for name, trajectories in {"copy": data, "extra": [extra]}.items():
+        write_well(tmp_path / name, trajectories)
+        for written, given in zip(open_well(tmp_path / name, "train"), trajectories, strict=True):
+            assert (written.names, written.boundaries) == (given.names, given.boundaries)
+            for part in ("fields", "scalars", "varying_scalars", *(("time", "coordinates") if name == "copy" else ())):
+                np.testing.assert_equal(getattr(written, part), getattr(given, part))
+
+
+def test_a_memory_map_is_written_a_few_frames_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxretro.data.spans._READ_VALUES", 2**14)
+    array = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float64, (1, 250, 64, 64, 1))
+    array[0] = np.arange(250).reshape(-1, 1, 1, 1)
+    tracemalloc.start()
+    write_well(tmp_path / "big", array, names=["u"], boundaries=["wall", "wall"])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < array.nbytes / 4
+    np.testing.assert_array_equal(open_well(tmp_path / "big", "train")[0].fields, array[0])
+
+
+FLOW = np.ones((2, 3, 4, 5, 1))
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "message"),
+    [
+        (FLOW[0], {}, r"use \[array\]"),
+        (FLOW[..., 0], {}, "add the channel axis"),
+        (np.moveaxis(FLOW, -1, 2), {}, "moveaxis"),
+        (FLOW, {"boundaries": "periodic"}, "one entry for each"),
+        (FLOW, {"boundaries": ["wall", ("periodic", "wall")]}, "one end only"),
+        (FLOW, {"names": None}, "pass names="),
+        (FLOW, {"names": ["du/dt"]}, "no slash"),
+        (FLOW, {"dataset_name": "../up"}, "no slash"),
+        (FLOW, {"scalars": {"u": 1}}, "u would name two things"),
+        (FLOW, {"scalars": {"k": [1, 2, 3]}}, "each of the 2 train"),
+        ({"train": FLOW, "test": FLOW}, {"scalars": {"k": [1, 2]}}, "by split"),
+        (FLOW, {"time": 1e9 + np.arange(3)}, "time must rise"),
+        (FLOW, {"coordinates": {"x": np.arange(5), "y": np.arange(4)}}, "4x5 grid"),
+        ({"val": FLOW}, {}, "train, valid, test"),
+        ({"train": FLOW, "test": FLOW[:0]}, {}, "no trajectories"),
+        ({"train": FLOW, "test": FLOW[:, :, 1:]}, {}, "grids differ"),
+        ({"train": FLOW, "test": 1e300 * FLOW}, {}, "trajectory 0 of the test split: u .* too large"),
+        (np.ma.masked_equal(FLOW, 1), {}, "missing"),
+        (1j * FLOW, {}, "real numbers"),
+        ([Trajectory(FLOW[0])], {}, "describe themselves"),
+    ],
+)
+def test_unclear_arrays_are_refused_and_leave_nothing(tmp_path, data, changes, message):
+    with pytest.raises(InputError, match=message):
+        write_well(tmp_path / "mine", data, **{"names": ["u"], "boundaries": ["wall", "wall"]} | changes)
+    assert not list(tmp_path.iterdir())

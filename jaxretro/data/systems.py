@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import exponax
@@ -43,8 +43,9 @@ class System(ABC):
             for key, (name, (low, high)) in zip(keys, self.ranges.items(), strict=True)
         }
 
-    def frame_stepper(self, scalars: Scalars) -> exponax.RepeatedStepper:
-        return exponax.RepeatedStepper(self.stepper(scalars), round(self.frame_interval / self.solver_step))
+    def frame_stepper(self, scalars: Scalars) -> Callable[[State], State]:
+        stepper = exponax.RepeatedStepper(self.stepper(scalars), round(self.frame_interval / self.solver_step))
+        return jax.numpy_rank_promotion("allow")(stepper.step)  # exponax relies on it, whatever the user has set
 
 
 class Kolmogorov(System):
