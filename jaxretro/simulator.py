@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Key, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
@@ -27,10 +27,12 @@ class Observation(NamedTuple):
 
     fields: Float[Array, "... channel"]
     conditions: PyTree
+    #: In training, which space axes are known to be periodic.
+    periodic: Bool[Array, "batch axis"] | None = None
 
 
 class Encoded(Observation):
-    """Training windows whose `fields` have been through `to_latent` already."""
+    """Frames that have been through `to_latent` already. A simulator with an `encoder` gets them in training."""
 
 
 @jax.tree_util.register_static
@@ -118,6 +120,19 @@ class Simulator(Precise):
     def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         """What `decode` undoes."""
         return self.binding.normalise(fields)
+
+    def window_latents(self, window: Observation) -> Float[Array, "batch time ... latent"]:
+        if isinstance(window, Encoded):
+            return jnp.asarray(window.fields)
+        latents = self.to_latent(jnp.reshape(window.fields, (-1, *window.fields.shape[2:])))
+        return latents.reshape(*window.fields.shape[:2], *latents.shape[1:])
+
+    def loss_units(self, context: PyTree, state: PyTree) -> tuple[Float[ArrayLike, "..."], float]:
+        """What multiplies the frames from `advance`, and then their loss, for it to be in the units of `predict`.
+
+        The arguments are those from `encode`, and the first result broadcasts against `(frame, *latent)`.
+        """
+        return 1.0, 1.0
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Simulator":
         """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""

@@ -11,10 +11,12 @@ from flax import nnx
 from omegaconf import OmegaConf
 
 import jaxretro
+from jaxretro.backbones import build
 from jaxretro.binding import Binding, Channel
 from jaxretro.converters import convert
 from jaxretro.layers.linear import Linear
 from jaxretro.simulator import Prediction
+from jaxretro.weights import named_arrays, with_arrays
 
 DATA = Path(__file__).parent / "data"
 
@@ -105,6 +107,26 @@ def seeded(name, *shape):
 def seeded_weight(key, shape):
     """Large enough for every layer to matter."""
     return seeded(key, *shape) / np.float32(np.sqrt(np.prod(shape[1:]) if len(shape) > 1 else 1))
+
+
+def small_model(family):
+    """With seeded weights, drop path, and for Walrus jitter and heads that cuDNN takes only when padded."""
+    settings = {
+        "walrus": {"width": 24, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8},
+        "poseidon": {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2},
+    }[family] | {"drop_path": 0.5}
+    data = [jaxretro.Trajectory(seeded("flow", 6, 16, 16, 1), names=["u"], boundaries=["periodic", "wall"])]
+    shapes = jax.eval_shape(
+        lambda key: jaxretro.retrofit(build(family, settings, data, key), key=key), jax.random.key(0)
+    )
+    return with_arrays(shapes, {name: seeded(name, *x.shape) / 3 for name, x in named_arrays(shapes).items()}), data
+
+
+def pretend_cudnn(monkeypatch):
+    monkeypatch.setattr("jaxretro.layers.attention.has_cudnn_attention", lambda: True)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
 
 
 def merged(values, changes):

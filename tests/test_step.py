@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import Extrapolator, as_vector, random_walks, relative_error, seeded
+from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relative_error, small_model
 from jax.sharding import Mesh
 
-from jaxretro import TrainConfig, Trajectory, retrofit
-from jaxretro.backbones import build
+from jaxretro import TrainConfig, retrofit
 from jaxretro.backbones.lola import Lola
 from jaxretro.data.batches import batches
 from jaxretro.data.windows import Windows
@@ -21,7 +20,7 @@ from jaxretro.training.mesh import SAMPLES, make_mesh
 from jaxretro.training.objectives import WindowLoss, score
 from jaxretro.training.optimizer import epoch_factors, rate_factor
 from jaxretro.training.step import Trainer
-from jaxretro.weights import named_arrays, with_arrays
+from jaxretro.weights import named_arrays
 
 LOSS = WindowLoss("crps", members=4)
 
@@ -55,17 +54,6 @@ def test_loss_and_gradients_do_not_depend_on_the_layout(probabilistic, batch, on
     assert relative_error(loss, on_one_device[0]) < 1e-4
     for name, expected in on_one_device[1].items():
         assert relative_error(gradient[name], expected) < 1e-4, name
-
-
-def small_model(family):
-    """With seeded weights, drop path, and for Walrus jitter and heads that cuDNN takes only when padded."""
-    settings = {
-        "walrus": {"width": 24, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8},
-        "poseidon": {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2},
-    }[family] | {"drop_path": 0.5}
-    data = [Trajectory(seeded("flow", 6, 16, 16, 1), names=["u"], boundaries=["periodic", "wall"])]
-    shapes = jax.eval_shape(lambda key: retrofit(build(family, settings, data, key), key=key), jax.random.key(0))
-    return with_arrays(shapes, {name: seeded(name, *x.shape) / 3 for name, x in named_arrays(shapes).items()}), data
 
 
 @pytest.mark.parametrize("family", ["walrus", "poseidon"])
@@ -108,10 +96,7 @@ def traced_step(sim, batch):
 def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, family, monkeypatch):
     """As far as a CPU can check: the kernel's types fit `shard_map`, the scan and rematerialisation."""
     sim, data = (probabilistic.sim, probabilistic.data) if family == "lola" else small_model(family)
-    monkeypatch.setattr("jaxretro.layers.attention.has_cudnn_attention", lambda: True)
-    if jax.default_backend() == "cpu":
-        monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
-        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    pretend_cudnn(monkeypatch)
     traced = traced_step(sim.with_precision("mixed"), first_batch(sim, data))
     assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
     counted = count_flops(traced.jaxpr.jaxpr)

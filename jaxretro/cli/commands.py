@@ -98,6 +98,7 @@ def retrofit(
     out: Run = None,
     dry_run: DryRun = False,
     distributed: Distributed = False,
+    recipe: Annotated[str, Option(help="paper, or calibrated, which also trains on rollouts and spectra.")] = "paper",
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
     batch: Annotated[int | None, Option(help="Windows per step, over all devices.")] = None,
     members: Annotated[int | None, Option(help="Members per window.")] = None,
@@ -112,7 +113,8 @@ def retrofit(
 
     options = {"steps": steps, "batch": batch, "members": members, "seed": seed, "save_every": save_every}
     given = [f"{key}={value}" for key, value in options.items() if value is not None]
-    estimate = run_retrofit(checkpoint, data, _start_training(out, dry_run, distributed), given + (assignments or []))
+    folder = _start_training(out, dry_run, distributed)
+    estimate = run_retrofit(checkpoint, data, folder, given + (assignments or []), recipe)
     print(estimate or f"Finished {out}")
 
 

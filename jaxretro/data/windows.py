@@ -1,9 +1,10 @@
 """The training windows of some trajectories, and reading a batch of them."""
 
 import bisect
+import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jaxretro.data.latents import LatentCache
 from jaxretro.data.spans import Spans
 from jaxretro.errors import InputError
 from jaxretro.simulator import Encoded, Observation, Simulator, Tie
-from jaxretro.trajectory import Trajectory
+from jaxretro.trajectory import Boundary, Trajectory
 
 
 class Tied(NamedTuple):
@@ -25,7 +26,13 @@ class Tied(NamedTuple):
     window: Observation
 
 
-Batch = Observation | Tied
+class Unrolled(NamedTuple):
+    """A batch whose windows hold a history, and then the frames of several network calls."""
+
+    batch: Observation | Tied
+
+
+Batch = Observation | Tied | Unrolled
 
 
 class Place(NamedTuple):
@@ -34,6 +41,14 @@ class Place(NamedTuple):
     seed: int
     step: int
     first_sample: int
+
+
+class _Kind(NamedTuple):
+    sim: Simulator
+    augmentation: Augmentation
+    dataset: str | None
+    grid: tuple[int, ...]
+    conditions: object
 
 
 @dataclass(frozen=True)
@@ -68,13 +83,14 @@ class Windows:
         max_stride: int = 1,
         balance: bool = False,
     ) -> None:
-        self.sim, self.max_stride = sim, max_stride
+        self.sim, self.max_stride, self.calls = sim, max_stride, 1
         #: Once set, batches hold its latents in place of fields.
         self.cache: LatentCache | None = None
         if copies:
             lists = (augmentation_for(augment, each).copies(each, copies, number) for number, each in enumerate(data))
             data, augment = list(itertools.chain.from_iterable(lists)), "none"
-        self.groups = _grouped(sim, data, augment, balance)
+        self._kinds = _by_kind(sim, data, augment, balance)
+        self.groups = _grouped(self._kinds, self.calls)
         if not self.groups:
             raise InputError("there are no trajectories to read windows from")
         for group in self.groups:
@@ -88,17 +104,32 @@ class Windows:
     def trajectories(self) -> list[Trajectory]:
         return [trajectory for group in self.groups for trajectory in group.spans.trajectories]
 
+    def unrolled(self, calls: int) -> "Windows":
+        """The windows of the same trajectories that hold a forecast of several network calls."""
+        for kind, trajectories in self._kinds.items():
+            shortest, needed = min(trajectories, key=len), kind.sim.span(window_length(kind.sim, calls))
+            if len(shortest) < needed:
+                raise InputError(
+                    f"{shortest.source} has {len(shortest)} frames, but unroll={calls} needs {needed}; lower unroll"
+                )
+        longer = copy.copy(self)
+        longer.calls, longer.groups = calls, _grouped(self._kinds, calls)
+        return longer
+
     def stack(self, indices: Sequence[int], place: Place | None = None) -> Batch:
         """A batch from one group. Without a `place`, windows are as they were stored."""
         group = self.groups[bisect.bisect(self.groups, indices[0], key=lambda group: group.indices.stop)]
         chosen = [self._choose(group, index, place, sample) for sample, index in enumerate(indices)]
         windows = [trajectory[frames] for trajectory, frames in chosen]
         conditions = jax.tree.map(lambda *leaves: np.stack(leaves), *map(group.sim.conditions, windows))
-        if self.cache is not None:
+        periodic: Any = np.array([_periodic_axes(window) for window in windows])
+        if self.cache is None:
+            window = Observation(_read(group.sim, windows), conditions, periodic)
+        else:
             latents: Any = np.stack([self.cache.read(trajectory)[frames] for trajectory, frames in chosen])
-            return Encoded(latents, conditions)
-        batch = Observation(_read(group.sim, windows), conditions)
-        return batch if group.sim is self.sim else Tied(group.sim.tie, batch)
+            window = Encoded(latents, conditions, periodic)
+        batch = window if group.sim is self.sim else Tied(group.sim.tie, window)
+        return batch if self.calls == 1 else Unrolled(batch)
 
     def _choose(self, group: Group, index: int, place: Place | None, sample: int) -> tuple[Trajectory, slice]:
         trajectory, start = group.spans.locate(index - group.indices.start)
@@ -113,7 +144,9 @@ class Windows:
         return trajectory, slice(start, start + stride * reach + 1, stride * group.sim.time_stride)
 
 
-def _grouped(sim: Simulator, data: Sequence[Trajectory], augment: Augment, balance: bool) -> list[Group]:
+def _by_kind(
+    sim: Simulator, data: Sequence[Trajectory], augment: Augment, balance: bool
+) -> dict[_Kind, list[Trajectory]]:
     bound: dict[Any, Simulator] = {}
     members = defaultdict(list)
     for trajectory in data:
@@ -122,17 +155,28 @@ def _grouped(sim: Simulator, data: Sequence[Trajectory], augment: Augment, balan
         structure = jax.tree.structure(own.check(trajectory, own.window_length))
         augmentation, trajectory = augmentation_for(augment, trajectory), own.binding.regrid(trajectory)
         dataset = trajectory.dataset.name if balance else None
-        members[own, augmentation, dataset, trajectory.grid, structure].append(trajectory)
+        members[_Kind(own, augmentation, dataset, trajectory.grid, structure)].append(trajectory)
+    return members
 
-    spans = {key: Spans(trajectories, key[0].span(key[0].window_length)) for key, trajectories in members.items()}
+
+def window_length(sim: Simulator, calls: int) -> int:
+    return sim.window_length if calls == 1 else sim.history_length + calls * sim.frames_per_call
+
+
+def _grouped(kinds: Mapping[_Kind, list[Trajectory]], calls: int) -> list[Group]:
+    spans = {kind: Spans(data, kind.sim.span(window_length(kind.sim, calls))) for kind, data in kinds.items()}
     totals: dict[str | None, int] = defaultdict(int)
-    for key, each in spans.items():
-        totals[key[2]] += len(each)
+    for kind, each in spans.items():
+        totals[kind.dataset] += len(each)
     stops = itertools.accumulate(map(len, spans.values()))
     return [
         Group(own, each, augmentation, range(stop - len(each), stop), len(each) / totals[dataset])
         for ((own, augmentation, dataset, *_), each), stop in zip(spans.items(), stops, strict=True)
     ]
+
+
+def _periodic_axes(trajectory: Trajectory) -> list[bool]:
+    return [set(ends) == {Boundary.PERIODIC} for ends in trajectory.boundaries or [()] * len(trajectory.grid)]
 
 
 def _read(sim: Simulator, windows: Sequence[Trajectory]) -> Any:

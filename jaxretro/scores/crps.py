@@ -43,6 +43,26 @@ def fair_crps(
     return crps if weights is None else weights * crps
 
 
+def almost_fair_crps(
+    forecast: Shaped[ArrayLike, "member ..."],
+    truth: Shaped[ArrayLike, "..."],
+    weights: Shaped[ArrayLike, "..."] | None = None,
+    *,
+    fairness: float,
+) -> Float[Array, "..."]:
+    """`fairness` times the fair CRPS, plus the rest times the CRPS of the members' own distribution.
+
+    The fair CRPS ignores how far off the outermost member is while the truth lies within the others; this does not.
+    """
+    forecast, truth = as_ensemble(forecast, truth)
+    fair, share = fair_crps(forecast, truth, weights), (1 - fairness) / len(forecast)
+    if not share:
+        return fair
+    # The two differ by 1/M of the spread term, which is the absolute error less the fair CRPS.
+    errors = fair_crps(forecast[None], jnp.broadcast_to(truth, forecast.shape), weights)
+    return (1 - share) * fair + share * errors.mean(axis=0)
+
+
 def as_ensemble(forecast: ArrayLike, truth: ArrayLike) -> tuple[Array, Array]:
     """Both arrays in float32 or wider. Shapes must agree exactly, since swapped axes would broadcast silently."""
     forecast, truth = jnp.asarray(forecast), jnp.asarray(truth)

@@ -19,9 +19,13 @@ def config_names() -> list[str]:
     return [*shipped_names("train"), *(f"paper/{name}" for name in shipped_names("paper"))]
 
 
-def compose(source: str, dataset: str, assignments: Sequence[str] = ()) -> dict[str, Any]:
-    """`dataset` is the name that chooses rows."""
+def compose(source: str, dataset: str, assignments: Sequence[str] = (), recipe: str | None = None) -> dict[str, Any]:
+    """`dataset` is the name that chooses rows. A `recipe` lies over `source`, and the assignments over both."""
     defaults = _read(source, Path(), dataset, depth=0)
+    if recipe is not None:
+        if recipe not in (names := shipped_names("recipes")):
+            raise InputError(f"there is no recipe {recipe!r}; the choices are {listing(names)}")
+        defaults = merged(defaults, _read(f"recipes/{recipe}", None, dataset, depth=0))
     values = override(defaults, assignments)
     accumulation, batch = defaults.get("accumulation"), values.get("batch")
     if "accumulation" not in override({}, assignments) and batch != defaults.get("batch") and accumulation:
@@ -38,7 +42,7 @@ def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[st
         own, folder = read_yaml(path), path.parent
     else:
         names = [name for name in (f"train/{source}", source) if name in shipped_names("")]
-        if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "parts"):
+        if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "recipes", "parts"):
             raise InputError(f"{source} is neither a file nor a shipped config: {listing(config_names(), 99)}")
         own, folder = shipped(names[0]), None
     parents = parse(str | list[str], own.pop("extends", []), f"{source}, extends")  # type: ignore[arg-type]

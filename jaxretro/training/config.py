@@ -1,8 +1,9 @@
 """Training settings."""
 
+import bisect
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -28,6 +29,13 @@ class TrainConfig:
     seed: Seed = 0
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
     precision: Precision | Literal["auto"] = "auto"
+
+    unroll: PositiveInt = 1
+    unroll_share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    spectral: NonNegativeFloat = 0.0
+    fairness: Annotated[float, Field(ge=0, le=1)] = 1.0
+    ema: Beta = 0.0
+    noise_only: bool = False
 
     augment: Augment | None = None
     copies: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -77,11 +85,38 @@ class TrainConfig:
         if self.cooldown and self.schedule == "cosine":
             raise ValueError("cooldown belongs to the inverse_sqrt schedule; the cosine has none")
 
+    @property
+    def single_steps(self) -> int:
+        """How many steps come before the unrolled ones."""
+        return self.steps - (max(round(self.unroll_share * self.steps), 1) if self.unroll > 1 else 0)
+
+    def network_calls(self, step: int | None = None) -> int:
+        """The measure of compute: calls for one member of one window, up to `step` or in the whole run."""
+        step = self.steps if step is None else step
+        calls = step + (self.unroll - 1) * max(step - self.single_steps, 0)
+        return calls * self.batch * (self.members or DEFAULT_MEMBERS)
+
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+#: The settings that only an ensemble can take, at the values that turn them off.
+ENSEMBLE_SETTINGS: dict[str, Any] = {"spectral": 0.0, "fairness": 1.0, "noise_only": False}
+
+
+def at_equal_compute(config: Config) -> Config:
+    """With as many steps as take no more network calls than `config.steps` would without unrolling."""
+
+    def calls(steps: int) -> int:
+        return dataclasses.replace(config, steps=steps).network_calls()
+
+    budget = dataclasses.replace(config, unroll=1).network_calls()
+    return dataclasses.replace(config, steps=max(bisect.bisect(range(1, config.steps + 1), budget, key=calls), 1))
+
 
 def matched_finetuning(retrofit: TrainConfig) -> TrainConfig:
     """Deterministic training on the same compute: as many forecasts in each step, of one member each."""
     windows = retrofit.batch * (retrofit.members or DEFAULT_MEMBERS)
-    return dataclasses.replace(retrofit, batch=windows, members=1, objective=None)
+    return dataclasses.replace(retrofit, batch=windows, members=1, objective=None, **ENSEMBLE_SETTINGS)
 
 
 def as_config(config: TrainConfig | Mapping[str, Any]) -> TrainConfig:

@@ -26,6 +26,7 @@ class Estimate(NamedTuple):
     working_bytes: int
     given_bytes: int
     flops: float
+    network_calls: int
 
     def __str__(self) -> str:
         state, working, given = (size / 1e9 for size in (self.state_bytes, self.working_bytes, self.given_bytes))
@@ -34,7 +35,8 @@ class Estimate(NamedTuple):
             f"Memory per device, by the compiler's estimate: {state + working:.3g} GB ({state:.3g} for "
             f"weights, optimiser and batch; {working:.3g} to work in), "
             f"and on the host {given:.3g} GB for the starting weights\n"
-            f"FLOPs of matrix products, over all devices: {self.flops:.3g}"
+            f"FLOPs of matrix products, over all devices: {self.flops:.3g}\n"
+            f"Network calls in the whole run: {self.network_calls:,}"
         )
 
 
@@ -43,18 +45,19 @@ def estimate(sim: Simulator, data: Sequence[Trajectory], config: TrainConfig | M
     plan = make_plan(sim, data, config, validation=None)
     precision = plan.sim.precision if plan.config.precision == "auto" else plan.config.precision
     trainer = plan.trainer(plan.sim.with_precision(precision))
-    # Of a mixture, the kind of batch that takes the most memory.
+    # Of several datasets or stages, the most that any kind of batch takes.
     steps: list[Any] = [
         (step, step.lower().compile().memory_analysis()) for step in map(trainer.trace, plan.batch_shapes())
     ]
-    traced, memory = max(steps, key=lambda step: step[1].temp_size_in_bytes)
+    memory = max((memory for _, memory in steps), key=lambda memory: memory.temp_size_in_bytes)
     return Estimate(
         layout=describe_mesh(trainer.mesh, plan.config.fsdp),
         precision=precision,
         state_bytes=memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         working_bytes=memory.temp_size_in_bytes,
         given_bytes=sum(array.size * array.dtype.itemsize for array in named_arrays(sim).values()),
-        flops=count_flops(traced.jaxpr.jaxpr),
+        flops=max(count_flops(traced.jaxpr.jaxpr) for traced, _ in steps),
+        network_calls=plan.config.network_calls(),
     )
 
 

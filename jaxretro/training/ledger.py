@@ -55,6 +55,7 @@ class Ledger:
                 0 if finite else self._skipped_in_a_row + 1,
             )
             if self.folder:
+                line["network_calls"] = self.config.network_calls(self.step)
                 self.folder.log(line | validation | ({"skipped": self._skipped} if self._skipped else {}))
                 if finite and self._proposed:
                     self.folder.save(self._proposed)

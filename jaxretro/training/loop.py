@@ -25,7 +25,6 @@ from jaxretro.training.config import TrainConfig, as_config
 from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.ledger import Ledger
 from jaxretro.training.mesh import SAMPLES, describe_mesh, to_host
-from jaxretro.training.optimizer import named_moments
 from jaxretro.training.plan import Plan, make_plan
 from jaxretro.training.run_folder import RunFolder, Snapshot, read_record
 from jaxretro.training.signals import StopRequest, exit_as_for
@@ -94,10 +93,9 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
         return sim
     cache = config.cache if isinstance(config.cache, Path) else folder and folder.path / "latents"
     if cache and plan.wants_cache:
-        plan.windows.cache = LatentCache(cache, plan.limited(sim))
-        plan.windows.cache.fill(plan.windows.trajectories)
+        plan.read_from(LatentCache(cache, plan.limited(sim)))
     trainer = plan.trainer(sim)
-    moments = folder.read_moments(named_moments(trainer.state_shapes.optimizer)) if folder and done else None
+    moments = folder.read_moments(trainer.state_shapes.moments) if folder and done else None
     state = trainer.initial_state(sim, done, moments)
     del moments
     log.info(
@@ -105,8 +103,10 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
         *(config.objective, sim.precision, len(plan.windows), config.batch, config.members),
         describe_mesh(plan.mesh, config.fsdp),
     )
+    if config.unroll > 1:
+        log.info("From step %d on, each window is unrolled over %d calls", config.single_steps + 1, config.unroll)
     state = _run(plan, trainer, state, ledger, range(done + 1, config.steps + 1))
-    return with_arrays(sim, jax.tree.map(to_host, state.parameters))
+    return with_arrays(sim, jax.tree.map(to_host, state.weights))
 
 
 def _precision(plan: Plan) -> Precision:
@@ -156,5 +156,5 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
 
 
 def _snapshot(trainer: Trainer, state: TrainState) -> Snapshot:
-    weights, moments = jax.tree.map(to_host, (trainer.frozen | state.parameters, named_moments(state.optimizer)))
+    weights, moments = jax.tree.map(to_host, (trainer.frozen | state.weights, state.moments))
     return Snapshot(int(state.step), with_arrays(trainer.skeleton, weights), moments)

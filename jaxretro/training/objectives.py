@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Bool, Float, Key
 
-from jaxretro.data.windows import Batch, Tied
+from jaxretro.data.windows import Batch, Tied, Unrolled
 from jaxretro.members import MEMBERS, join_chunks, map_members, member_shards
-from jaxretro.scores.crps import fair_crps
+from jaxretro.scores.crps import almost_fair_crps
+from jaxretro.scores.modes import to_modes
 from jaxretro.simulator import Prediction, Simulator
+from jaxretro.training.unrolling import predict_unrolled
 
 Forecast = Float[Array, "member batch time *space channel"]
 Frames = Float[Array, "batch time *space channel"]
@@ -30,21 +32,38 @@ def _variance_scaled_error(forecast: Forecast, target: Frames) -> Frames:
     return _squared_error(forecast, target) / (variance + 0.01)
 
 
-OBJECTIVES: dict[str, Callable[[Forecast, Frames], Frames]] = {
-    "crps": fair_crps,
+_ERRORS: dict[str, Callable[[Forecast, Frames], Frames]] = {
     "mae": _absolute_error,
     "mse": _squared_error,
     "vmse": _variance_scaled_error,
 }
 
 
-def score(objective: str, prediction: Prediction) -> Float[Array, " batch"]:
+def score(objective: str, prediction: Prediction, fairness: float = 1.0) -> Float[Array, " batch"]:
     """Each sample's own weighted mean, so that a batch can be split in any way."""
     forecast, target, weights, factor = prediction
-    weights = jnp.broadcast_to(weights, target.shape).reshape(len(target), -1)
-    losses = OBJECTIVES[objective](forecast, target).reshape(weights.shape)
-    total = weights.sum(axis=1)
-    return factor * (weights * losses).sum(axis=1) / jnp.where(total > 0, total, 1)
+    if objective == "crps":
+        return _mean(almost_fair_crps(forecast, target, weights, fairness=fairness), weights, factor)
+    return _mean(jnp.broadcast_to(weights, target.shape) * _ERRORS[objective](forecast, target), weights, factor)
+
+
+def spectral_score(
+    prediction: Prediction, periodic: Bool[Array, "batch axis"] | None, fairness: float = 1.0
+) -> Float[Array, " batch"]:
+    """As `score` with the CRPS, for each frame's modes in place of its points."""
+    forecast, target, weights, factor = prediction
+    # The CRPS depends only on the errors and scales with them, so weights can go in while there still are points.
+    weights = jnp.broadcast_to(weights, target.shape)
+    errors = weights[None] * jnp.where(weights[None] != 0, forecast - target[None], 0)
+    if periodic is None or periodic.shape[1] != target.ndim - 3:  # latents need not have the data's axes
+        periodic = jnp.zeros((len(target), target.ndim - 3), bool)
+    modes = jax.vmap(to_modes, (1, 0), 1)(errors, periodic)
+    return _mean(almost_fair_crps(modes, jnp.zeros_like(target), fairness=fairness), weights, factor)
+
+
+def _mean(weighted: Frames, weights: Float[Array, "..."], factor: float) -> Float[Array, " batch"]:
+    total = jnp.broadcast_to(weights, weighted.shape).reshape(len(weighted), -1).sum(axis=1)
+    return factor * weighted.reshape(len(weighted), -1).sum(axis=1) / jnp.where(total > 0, total, 1)
 
 
 @dataclass(frozen=True)
@@ -54,16 +73,25 @@ class WindowLoss:
     objective: str
     members: int
     training: bool = True
+    fairness: float = 1.0
+    spectral: float = 0.0
 
     def __call__(self, sim: Simulator, batch: Batch, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
-        sim, window = (sim.tied(batch.tie), batch.window) if isinstance(batch, Tied) else (sim, batch)
+        inner = batch.batch if isinstance(batch, Unrolled) else batch
+        sim, window = (sim.tied(inner.tie), inner.window) if isinstance(inner, Tied) else (sim, inner)
         noise_keys, other_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
 
         def predict(members: int, _: None) -> Prediction:
+            if isinstance(batch, Unrolled):
+                return predict_unrolled(sim, window, noise_keys, members)
             noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
             return sim.predict(window, noise, other_keys, self.training)
 
         chunks = map_members(predict, self.members // member_shards(), None, sim.limits)
         forecast = join_chunks(chunks.forecast)
         forecast = jax.lax.all_gather(forecast, MEMBERS, tiled=True) if member_shards() > 1 else forecast
-        return score(self.objective, Prediction(forecast, *(shared[0] for shared in chunks[1:])))
+        prediction = Prediction(forecast, *(shared[0] for shared in chunks[1:]))
+        loss = score(self.objective, prediction, self.fairness)
+        if self.spectral:
+            loss += self.spectral * spectral_score(prediction, window.periodic, self.fairness)
+        return loss

@@ -45,6 +45,12 @@ def rate_factor(config: TrainConfig, step: Int[Array, ""]) -> Float[Array, ""]:
     return jnp.asarray(epoch_factors(config), jnp.float32)[epoch]
 
 
+def moved_average(average: Arrays, parameters: Arrays, decay: float, step: Int[Array, ""]) -> Arrays:
+    """Early on it decays faster, so that it reaches back over a tenth of the steps and forgets the first weights."""
+    share = jnp.maximum(1 - decay, 9 / (10 + step))
+    return jax.tree.map(lambda old, new: old + share * (new - old), average, parameters)
+
+
 def epoch_factors(config: TrainConfig) -> Float[np.ndarray, " epoch"]:
     epoch, total, warmup, cooldown = np.arange(config.epochs), config.epochs, config.warmup, config.cooldown
     if config.schedule == "cosine":  # Lola's

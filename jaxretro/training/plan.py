@@ -3,40 +3,59 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
 from jaxretro.data.batches import batches
-from jaxretro.data.windows import Batch, Windows
-from jaxretro.errors import InputError
-from jaxretro.simulator import Encoded, Simulator
-from jaxretro.training.config import DEFAULT_MEMBERS, TrainConfig, as_config
+from jaxretro.data.latents import LatentCache
+from jaxretro.data.windows import Batch, Windows, window_length
+from jaxretro.errors import InputError, listing
+from jaxretro.simulator import Encoded, Observation, Simulator
+from jaxretro.training.config import DEFAULT_MEMBERS, ENSEMBLE_SETTINGS, TrainConfig, as_config
 from jaxretro.training.mesh import make_mesh, own_samples
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, require_plain
+from jaxretro.weights import Group, parameter_groups, require_plain
 
 _ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
 
+class Stage(NamedTuple):
+    """Steps, counted from 0, and the windows that they train on."""
+
+    steps: range
+    windows: Windows
+
+
 @dataclass(frozen=True)
 class Plan:
-    """`sim` is adapted to the data, and `config` has its members, objective and augmentation filled in."""
+    """`sim` is adapted to the data, and `config` has its members, objective and augmentation filled in.
+
+    `held_out` is of the last stage's kind throughout, so that a run's validation losses can be compared.
+    """
 
     sim: Simulator
     config: TrainConfig
     groups: dict[str, Group]
     mesh: Mesh
-    windows: Windows
+    stages: list[Stage]
     held_out: Windows | None
 
     @property
+    def windows(self) -> Windows:
+        """Of the first stage. All have the same trajectories."""
+        return self.stages[0].windows
+
+    @property
     def loss(self) -> WindowLoss:
-        return WindowLoss(str(self.config.objective), self.config.members or 1)
+        config = self.config
+        return WindowLoss(
+            str(config.objective), config.members or 1, fairness=config.fairness, spectral=config.spectral
+        )
 
     def limited(self, sim: Simulator) -> Simulator:
         config = self.config
@@ -52,21 +71,31 @@ class Plan:
         config = self.config
         if self.sim.encoder is None or config.cache != "auto":
             return self.sim.encoder is not None and bool(config.cache)
-        return config.steps * config.batch * self.sim.window_length > sum(map(len, self.windows.trajectories))
+        frames = sum(len(steps) * window_length(self.sim, windows.calls) for steps, windows in self.stages)
+        return config.batch * frames > sum(map(len, self.windows.trajectories))
+
+    def read_from(self, cache: LatentCache) -> None:
+        cache.fill(self.windows.trajectories)
+        for stage in self.stages:
+            stage.windows.cache = cache
 
     def batch_shapes(self) -> Iterator[Batch]:
         """Those of each kind of batch, over all processes."""
-        for group in self.windows.groups:
-            window: Any = self.windows.stack([group.indices.start])
-            if self.wants_cache:
-                window = Encoded(
-                    jax.eval_shape(jax.vmap(type(self.sim).to_latent, (None, 0)), self.sim, window.fields),
-                    window.conditions,
-                )
-            yield jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), window)
 
-    def batches(self, steps: range) -> Iterable[Batch]:
-        return self._own_batches(self.windows, steps)
+        def encoded(window: Observation) -> Encoded:
+            return Encoded(jax.eval_shape(type(self.sim).window_latents, self.sim, window), *window[1:])
+
+        for _, windows in self.stages:
+            for group in windows.groups:
+                batch = windows.stack([group.indices.start])
+                if self.wants_cache:
+                    batch = jax.tree.map(encoded, batch, is_leaf=lambda node: isinstance(node, Observation))
+                yield jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
+
+    def batches(self, steps: range) -> Iterator[Batch]:
+        for stage in self.stages:
+            if shared := range(max(steps.start, stage.steps.start), min(steps.stop, stage.steps.stop)):
+                yield from self._own_batches(stage.windows, shared)
 
     def validation_batches(self) -> Iterable[Batch]:
         if self.held_out is None:
@@ -100,8 +129,15 @@ def make_plan(
         balance=config.balance,
     )
     held_out = None if validation is None else Windows(adapted, validation)
+    stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
+    if config.unroll > 1:
+        stages.append(Stage(range(config.single_steps, config.steps), windows.unrolled(config.unroll)))
+        held_out = held_out and held_out.unrolled(config.unroll)
     kinds = [group.spans.trajectories[0] for group in windows.groups]
-    plan = Plan(adapted, config, groups_for_data(sim, adapted, *kinds), mesh, windows, held_out)
+    groups = groups_for_data(sim, adapted, *kinds)
+    if config.noise_only:
+        groups = {name: "frozen" for name, group in parameter_groups(adapted).items() if group == "backbone"} | groups
+    plan = Plan(adapted, config, groups, mesh, stages, held_out)
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
@@ -117,4 +153,16 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
     if members == 1 and sim.is_probabilistic and objective == "crps":
         raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    if not has_branch and (asked := [key for key, off in ENSEMBLE_SETTINGS.items() if getattr(config, key) != off]):
+        kind = "diffusion" if sim.is_probabilistic else "deterministic"
+        raise InputError(f"only a model with a noise branch takes {listing(asked)}, and this is a {kind} model")
+    if objective != "crps" and (config.spectral or config.fairness != 1):
+        raise InputError(f"spectral and fairness change the CRPS, but the objective is {objective}")
+    if config.noise_only and not config.noise_rate:
+        raise InputError("noise_only with noise_rate=0 would train nothing")
+    if config.unroll > 1 and (not sim.forecasts or (sim.is_probabilistic and not has_branch)):
+        kind = (
+            "a diffusion model trains on single denoising steps" if sim.forecasts else "this model makes no forecasts"
+        )
+        raise InputError(f"{kind}, so it cannot be unrolled; leave unroll out")
     return dataclasses.replace(config, members=members, objective=objective, augment=config.augment or "symmetries")  # type: ignore[arg-type]

@@ -17,17 +17,33 @@ from jaxretro.layers.precision import on_cpu
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.mesh import SAMPLES, own_copy, to_mesh, weight_sharding
-from jaxretro.training.optimizer import make_optimizer, named_moments, rate_factor, with_moments
+from jaxretro.training.optimizer import make_optimizer, moved_average, named_moments, rate_factor, with_moments
 from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 
 #: The loss of each sample in a batch, given one key for each.
 Loss = Callable[[Simulator, PyTree, Key[Array, " batch"]], Float[Array, " batch"]]
 
 
+_UNAVERAGED = "unaveraged."
+
+
 class TrainState(NamedTuple):
     step: Int[Array, ""]
     parameters: Arrays
     optimizer: optax.OptState
+    #: The moving average of the parameters, if the run keeps one.
+    average: Arrays | None = None
+
+    @property
+    def weights(self) -> Arrays:
+        """What the run gives, to forecast with."""
+        return self.parameters if self.average is None else self.average
+
+    @property
+    def moments(self) -> Arrays:
+        """What it takes besides `weights` to resume."""
+        unaveraged = {} if self.average is None else self.parameters
+        return named_moments(self.optimizer) | {_UNAVERAGED + name: array for name, array in unaveraged.items()}
 
 
 class Metrics(NamedTuple):
@@ -64,16 +80,21 @@ class Trainer:
         return jax.tree.map(lambda array, like: to_mesh(array, like.sharding), self._frozen, self._placed(self._frozen))
 
     def initial_state(self, sim: Simulator, step: int = 0, moments: Arrays | None = None) -> TrainState:
-        """A state with its own memory, which steps reuse. A run that resumes gives its step and AdamW's moments."""
+        """A state with its own memory, which steps reuse. A run that resumes gives its step and `moments`."""
         arrays = named_arrays(sim)
-        parameters = {name: own_copy(arrays[name], self._shardings.parameters[name]) for name in self.groups}
+
+        def copies(arrays: Arrays, prefix: str = "") -> Arrays:
+            return {name: own_copy(arrays[prefix + name], self._shardings.parameters[name]) for name in self.groups}
+
+        average = copies(arrays) if self.config.ema else None
+        parameters = copies(moments, _UNAVERAGED) if self.config.ema and moments else copies(arrays)
         if moments is None:
             # Zeros from the host: a program for them would take longer to compile than they to send.
             moments = {
                 name: np.zeros(x.shape, x.dtype) for name, x in named_moments(self.state_shapes.optimizer).items()
             }
         optimizer = jax.tree.map(to_mesh, with_moments(self.state_shapes.optimizer, moments), self._shardings.optimizer)
-        return TrainState(to_mesh(np.int32(step), self._shardings.step), parameters, optimizer)
+        return TrainState(to_mesh(np.int32(step), self._shardings.step), parameters, optimizer, average)
 
     def shard(self, batch: PyTree) -> PyTree:
         """`batch` holds this process's own samples."""
@@ -105,7 +126,7 @@ class Trainer:
     def mean_loss(self, loss: Loss, state: TrainState, batch: PyTree, index: int) -> Float[Array, ""]:
         """Another loss, without a gradient, with the draws of step `index`."""
         key = jax.random.fold_in(self.key, index)
-        return self._compiled_loss(loss, self.frozen | state.parameters, key, self.shard(batch))
+        return self._compiled_loss(loss, self.frozen | state.weights, key, self.shard(batch))
 
     def loss_and_gradients(
         self, parameters: Arrays, frozen: Arrays, key: Key[Array, ""], batch: PyTree
@@ -127,17 +148,21 @@ class Trainer:
         return jax.tree.map(place, arrays)
 
     def _fresh_state(self, parameters: Arrays) -> TrainState:
-        return TrainState(jnp.int32(0), parameters, self.optimizer.init(parameters))
+        return TrainState(
+            jnp.int32(0), parameters, self.optimizer.init(parameters), parameters if self.config.ema else None
+        )
 
     def _step(self, state: TrainState, frozen: Arrays, key: Array, batch: PyTree) -> tuple[TrainState, Metrics]:
         loss, gradients = self.loss_and_gradients(state.parameters, frozen, jax.random.fold_in(key, state.step), batch)
         norm, factor = optax.tree.norm(gradients), rate_factor(self.config, state.step)
 
-        def update() -> tuple[Arrays, optax.OptState]:
+        def update() -> tuple[Arrays, optax.OptState, Arrays | None]:
             # One factor for all, which fuses into the update; Optax's clipping divides, and XLA then stores a copy.
             clipped = optax.tree.scale(self.config.clip / jnp.maximum(norm, self.config.clip), gradients)
             updates, optimizer = self.optimizer.update(clipped, state.optimizer, state.parameters)
-            return optax.apply_updates(state.parameters, optax.tree.scale(factor, updates)), optimizer
+            parameters = optax.apply_updates(state.parameters, optax.tree.scale(factor, updates))
+            average = state.average and moved_average(state.average, parameters, self.config.ema, state.step)
+            return parameters, optimizer, average
 
         # One non-finite gradient would ruin the moments for good, so such a step changes nothing.
         # A selection makes a CPU copy both moments, and a branch makes a GPU wait for its host.

@@ -33,7 +33,7 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
     # In a run too short for any before, rollouts at its end could take longer than all its steps.
     due = step % config.rollout_every == 0 or config.rollout_every < step == config.steps
     if due and config.rollout_trajectories and plan.sim.forecasts:
-        sim = with_arrays(trainer.skeleton, jax.tree.map(to_host, trainer.frozen | state.parameters))
+        sim = with_arrays(trainer.skeleton, jax.tree.map(to_host, trainer.frozen | state.weights))
         try:
             with naming_remedies("lower rollout_members or rollout_steps, or set member_chunk=1"):
                 # Every process runs them all on its first device, and so none waits for another.

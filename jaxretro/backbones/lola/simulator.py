@@ -94,7 +94,7 @@ class Lola(Simulator):
         return None if self.config.label is None else read_label(self.config.label, trajectory)
 
     def encode(self, history: Observation) -> tuple[Tables, Float[Array, "context *space latent"]]:
-        state = self.to_latent(history.fields)
+        state = history.fields if isinstance(history, Encoded) else self.to_latent(history.fields)
         label = None if history.conditions is None else history.conditions[None]
         return self.transformer.tables((self.config.window, *state.shape[1:-1]), label), state
 
@@ -173,12 +173,6 @@ class Lola(Simulator):
         extra = jax.random.choice(count_key, counts, p=jax.scipy.stats.poisson.pmf(counts, mask.rate))
         first = jnp.arange(window) < mask.least + extra % (window - mask.least)
         return jnp.where(jax.random.bernoulli(side_key, mask.forward), first, first[::-1])
-
-    def window_latents(self, window: Observation) -> Float[Array, "batch time ... latent"]:
-        if isinstance(window, Encoded):
-            return jnp.asarray(window.fields)
-        latents = self.to_latent(jnp.reshape(window.fields, (-1, *window.fields.shape[2:])))
-        return latents.reshape(*window.fields.shape[:2], *latents.shape[1:])
 
     def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         fields = self.binding.normalise(fields)

@@ -107,6 +107,9 @@ class Poseidon(Simulator):
         target = ((following - base) / scale)[:, None]
         return Prediction(forecast.reshape(members, *target.shape), target, jnp.ones([1] * target.ndim))
 
+    def loss_units(self, context: tuple[Tables, Array | None], state: Array) -> tuple[np.ndarray | float, float]:
+        return 1 / self._units(state[None])[1], 1.0
+
     def _context(self, constants: Array | None) -> tuple[Tables, Array | None]:
         if constants is not None and not self.binding.by_position:
             constants = self.binding.of_constants.normalise(constants)

@@ -171,6 +171,10 @@ class Walrus(Simulator):
             _LOSS_FACTOR * layout.forecast_share,
         )
 
+    def loss_units(self, context: Context, state: State) -> tuple[Float[Array, "1 ... #channel"], float]:
+        scales = read_scales(self.config, self.binding, state.history[None, None])
+        return _clear(context, 1 / scales.outputs)[0, 0], _LOSS_FACTOR * context.tables.layout.forecast_share
+
     @property
     def _first_scored_frame(self) -> int:
         if not self.config.causal:
