@@ -89,9 +89,25 @@ class Simulator(Precise):
     ) -> tuple[PyTree, Float[Array, "member frame *latent"]]:
         """One network call. `state` has a leading member axis. Returns the next state and the new frames."""
 
-    @abstractmethod
     def predict(self, window: Observation, noise: PyTree, keys: Key[Array, " batch"], training: bool) -> Prediction:
-        """Forecasts within a batch of windows. `noise` is `draw_noise` per sample; `keys` serve other draws."""
+        """Forecasts within a batch of windows. `noise` is `draw_noise` per sample; `keys` serve other draws.
+
+        By default, one `advance` from each window's history, with the rest of the window as its target.
+        """
+        known, members = self.history_length, 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
+
+        def sample(window: Observation, noise: PyTree) -> Array:
+            context, state = self.encode(window._replace(fields=window.fields[:known]))
+            states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
+            return self.advance(context, states, noise)[1]
+
+        forecast, target = jax.vmap(sample, out_axes=1)(window, noise), self.window_latents(window)[:, known:]
+        if forecast.shape[2:] != target.shape[1:]:
+            raise InputError(
+                f"advance must give frames of shape {(members, *target.shape[1:])} (member, frame, ...) to fill a "
+                f"window of {self.window_length} after a history of {known}; got {(members, *forecast.shape[2:])}"
+            )
+        return Prediction(forecast, target, jnp.ones([1] * target.ndim))
 
     def decode(self, context: PyTree, frames: Float[Array, "frame *latent"]) -> Float[Array, "frame *space channel"]:
         """Turns frames from `advance` into physical fields, each on its own."""

@@ -29,7 +29,12 @@ def require_plain(module: nnx.Module) -> None:
     if len(set(map(id, variables))) < len(variables):
         raise InputError("the simulator holds one weight under two names; keep a shared layer in one attribute")
     if any(isinstance(variable, nnx.RngState) for variable in variables):
-        raise InputError("the simulator holds random state, as nnx.Dropout(rngs=...) does; draw from `predict`'s keys")
+        raise InputError(
+            "the simulator holds random state, as nnx.Dropout(rngs=...) does; "
+            "call network.eval(rngs=None), or draw from `predict`'s keys"
+        )
+    if any(isinstance(layer, nnx.BatchNorm) and not layer.use_running_average for _, layer in nnx.iter_modules(module)):
+        raise InputError("a BatchNorm in training mode would tie an ensemble's members together; call network.eval()")
 
 
 def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:
