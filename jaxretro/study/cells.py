@@ -1,5 +1,6 @@
 """The study's cells, each one family on one system with one seed, and their settings."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,8 @@ from jaxretro.data.simulation import SimulationConfig
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.results import REFERENCES
 from jaxretro.settings import merged, override, parse, settings, shipped, shipped_names, unparse
-from jaxretro.training.config import TrainConfig
+from jaxretro.training.composition import read_recipe
+from jaxretro.training.config import TrainConfig, at_equal_compute
 
 SEEDS = (0, 1, 2)
 BASE, FINETUNED, PAPER, OURS, DIFFUSION = "base", "finetuned", "paper", "ours", "diffusion"
@@ -64,7 +66,14 @@ class CellConfig:
         return [BASE, FINETUNED, *self.recipes, *([DIFFUSION] if self.diffusion else [])]
 
     def changed(self, changes: dict[str, Any]) -> TrainConfig:
-        return parse(TrainConfig, merged(unparse(self.retrofit), changes), "a recipe")
+        """`retrofit` with these changes, which may name a `recipe`, and as many steps as its compute pays for."""
+        if "steps" in changes:
+            raise InputError("a recipe's steps follow from the compute of retrofit.steps; change that")
+        own = {key: value for key, value in changes.items() if key != "recipe"}
+        recipe = read_recipe(changes["recipe"], "") if "recipe" in changes else {}
+        config = parse(TrainConfig, merged(merged(unparse(self.retrofit), recipe), own), "a recipe")
+        steps = self.retrofit.network_calls() // dataclasses.replace(config, unroll=1).network_calls(1)
+        return at_equal_compute(dataclasses.replace(config, steps=steps))
 
 
 def choose_cells(
@@ -93,6 +102,6 @@ def cell_config(cell: Cell, assignments: Sequence[str] = ()) -> CellConfig:
     if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *REFERENCES)]:
         raise InputError(f"a recipe cannot be named {taken[0]}, like another row")
     family_config(cell.family, config.model)
-    for changes in config.recipes.values():
+    for changes in [*config.recipes.values(), *([config.diffusion.changes] if config.diffusion else [])]:
         config.changed(changes)
     return config

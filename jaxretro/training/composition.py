@@ -23,15 +23,19 @@ def compose(source: str, dataset: str, assignments: Sequence[str] = (), recipe: 
     """`dataset` is the name that chooses rows. A `recipe` lies over `source`, and the assignments over both."""
     defaults = _read(source, Path(), dataset, depth=0)
     if recipe is not None:
-        if recipe not in (names := shipped_names("recipes")):
-            raise InputError(f"there is no recipe {recipe!r}; the choices are {listing(names)}")
-        defaults = merged(defaults, _read(f"recipes/{recipe}", None, dataset, depth=0))
+        defaults = merged(defaults, read_recipe(recipe, dataset))
     values = override(defaults, assignments)
     accumulation, batch = defaults.get("accumulation"), values.get("batch")
     if "accumulation" not in override({}, assignments) and batch != defaults.get("batch") and accumulation:
         # A config's accumulation suits its own batch; another batch takes as much of it as divides.
         values["accumulation"] = math.gcd(*parse(list[int], [accumulation, batch], "accumulation and batch"))
     return values
+
+
+def read_recipe(name: str, dataset: str) -> dict[str, Any]:
+    if name not in (names := shipped_names("recipes")):
+        raise InputError(f"there is no recipe {name!r}; the choices are {listing(names)}")
+    return _read(f"recipes/{name}", None, dataset, depth=0)
 
 
 def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[str, Any]:

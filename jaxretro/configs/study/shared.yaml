@@ -4,6 +4,7 @@ data: {train: 32, valid: 32, test: 32, frames: 160, test_frames: 22, grid: 32}
 # Walrus needs two frames, so all are given two and scored on the same twenty.
 scoring: {members: 16, start: 2}
 
-# Each is a row of the table: changes to `retrofit`.
+# Each is a row of the table: a named recipe over `retrofit`, and any further changes, on the compute of `retrofit`.
 recipes:
-  paper: {}
+  paper: {recipe: paper}
+  ours: {recipe: calibrated}

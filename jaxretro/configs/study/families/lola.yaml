@@ -13,5 +13,5 @@ base: {steps: 2400, copies: 8}
 retrofit: {steps: 600, copies: 8}
 
 diffusion:
-  model: {steps: 16, order: 3}
+  model: {steps: 16, order: 3, shift: -1.0}  # these latents have a standard deviation of about 0.4
   changes: {backbone_rate: 3.0e-3}
