@@ -41,3 +41,11 @@ def walrus():
     from helpers import WalrusCase
 
     return {name: WalrusCase(name) for name in ("periodic_2d", "wall_2d_dcp", "crps_2d", "mixed_3d")}
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """For a test that is not about devices: programs over several take longer to compile."""
+    first = jax.devices()[:1]
+    for name in ("devices", "local_devices"):
+        monkeypatch.setattr(jax, name, lambda *_, **__: first)

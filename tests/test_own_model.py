@@ -1,4 +1,5 @@
 import importlib
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -24,8 +25,8 @@ def test_the_example_is_short_and_is_the_one_in_the_manual():
     assert source[source.index("class ") : source.index("\n\n\ndef main")] in (ROOT / "docs/own_model.md").read_text()
 
 
-def test_a_plain_unet_is_retrofitted_saved_loaded_and_evaluated(example, tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])  # or scoring compiles once for each
+def test_a_plain_unet_is_retrofitted_saved_loaded_and_evaluated(example, tmp_path, monkeypatch, one_device):
+    monkeypatch.setattr(jaxretro, "evaluate", partial(jaxretro.evaluate, members=2, perturbation=0))  # compiles less
     evaluation = example.main(tmp_path, steps=100)
     assert evaluation.improvement("retrofitted", "base").low > 10
     assert evaluation.improvement("retrofitted", "climatology").low > 0

@@ -67,15 +67,23 @@ def test_the_script_refuses_bad_settings_before_any_work(tmp_path, monkeypatch, 
     assert not list(tmp_path.iterdir())
 
 
-def test_a_cell_runs_in_parts_and_repeats_nothing(tmp_path, monkeypatch):
+def test_a_cell_runs_in_parts_and_repeats_nothing(tmp_path, monkeypatch, one_device):
     """With a model and data that compile in a moment."""
     cell = Cell(0, "kolmogorov", "poseidon")
-    assignments = ["base.steps=2", "retrofit.steps=2", "base.augment=none", "retrofit.augment=none"]
+    assignments = [
+        "base.steps=2",
+        "retrofit.steps=2",
+        "base.augment=none",
+        "retrofit.augment=none",
+        "scoring.members=2",
+    ]
     write_yaml(tmp_path / "kolmogorov/data.yaml", unparse(cell_config(cell).data))
     walks = np.stack([walk.fields for walk in random_walks(frames=5)])
     splits = {"train": walks, "valid": walks[:1]}
     jaxretro.write_well(tmp_path / "kolmogorov/data", splits, names=["u"], boundaries=["periodic"])
-    monkeypatch.setattr("jaxretro.stages.build", lambda *_: Extrapolator())
+    rng = np.random.default_rng(0)
+    sim = jax.tree.map(lambda like: 0.1 * rng.standard_normal(like.shape, np.float32), jax.eval_shape(Extrapolator))
+    monkeypatch.setattr("jaxretro.stages.build", lambda *_: sim)
 
     def study(*models, changes=()):
         return run.run_study(tmp_path, [cell], split="valid", models=models, assignments=[*assignments, *changes])

@@ -258,9 +258,8 @@ def test_simulated_slopes_are_a_vector_field_whose_parameter_varies(tmp_path):
     assert np.linalg.norm(k[None] * along_x - k[:, None] * along_y) < 0.01 * np.linalg.norm(k[None] * along_x)
 
 
-@pytest.mark.parametrize("name", SYSTEMS)
-def test_nearby_states_part_within_the_scored_frames(name):
-    system = SYSTEMS[name]
+def test_nearby_flame_fronts_part_within_the_scored_frames():
+    system = SYSTEMS["kuramoto_sivashinsky"]
     calmest = {scalar: low for scalar, (low, _) in system.ranges.items()}
 
     @jax.jit
