@@ -136,7 +136,7 @@ def make_plan(
     kinds = [group.spans.trajectories[0] for group in windows.groups]
     groups = groups_for_data(sim, adapted, *kinds)
     if config.noise_only:
-        groups = {name: "frozen" for name, group in parameter_groups(adapted).items() if group == "backbone"} | groups
+        groups |= {name: "frozen" for name, group in (parameter_groups(adapted) | groups).items() if group != "new"}
     plan = Plan(adapted, config, groups, mesh, stages, held_out)
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
