@@ -52,7 +52,7 @@ def drifting_waves(count: int, seed: int, frames: int = 8, side: int = 8) -> Tra
 
 
 def pretrained(arrays: Trajectories, steps: int = 300) -> UNet:
-    unet, rng = UNet(arrays.shape[-1], 16, nnx.Rngs(0)), np.random.default_rng(0)
+    unet, rng = nnx.jit(lambda: UNet(arrays.shape[-1], 16, nnx.Rngs(0)))(), np.random.default_rng(0)
     optimizer = nnx.Optimizer(unet, optax.adam(optax.cosine_decay_schedule(1e-2, steps)), wrt=nnx.Param)
 
     @nnx.jit

@@ -26,7 +26,7 @@ def test_the_example_is_short_and_is_the_one_in_the_manual():
 
 
 def test_a_plain_unet_is_retrofitted_saved_loaded_and_evaluated(example, tmp_path, monkeypatch, one_device):
-    monkeypatch.setattr(jaxretro, "evaluate", partial(jaxretro.evaluate, members=2, perturbation=0))  # compiles less
+    monkeypatch.setattr(jaxretro, "evaluate", partial(jaxretro.evaluate, perturbation=0))  # one rollout less to compile
     evaluation = example.main(tmp_path, steps=100)
     assert evaluation.improvement("retrofitted", "base").low > 10
     assert evaluation.improvement("retrofitted", "climatology").low > 0
