@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import orbax.checkpoint as ocp
 from jaxretro.backbones import FAMILIES, blank
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, listing
-from jaxretro.files import require_free, staged
+from jaxretro.files import require_free, require_space, staged
 from jaxretro.layers.precision import Precision
 from jaxretro.noise import NoiseConfig, blank_branch
 from jaxretro.settings import parse, settings, unparse
@@ -117,11 +116,7 @@ def write_simulator(sim: Simulator, folder: Path) -> None:
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
     # Orbax would find this out late, and in many tracebacks.
-    size, free = sum(array.nbytes + _INDEX_BYTES for array in arrays.values()), shutil.disk_usage(folder.parent).free
-    if free < size:
-        raise OSError(
-            f"no space left on the disk for a checkpoint: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free"
-        )
+    require_space(folder.parent, sum(array.nbytes + _INDEX_BYTES for array in arrays.values()))
     chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     try:
         with _checkpointer() as checkpointer:

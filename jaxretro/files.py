@@ -1,5 +1,6 @@
 """Writing results so that they appear whole or not at all."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,13 @@ def is_taken(path: Path) -> bool:
 def require_free(path: Path) -> None:
     if is_taken(path):
         raise InputError(f"{path} already exists; choose another path, or remove it")
+
+
+def require_space(folder: Path, size: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(
+            f"no space left on the disk for a checkpoint: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free"
+        )
 
 
 @contextmanager

@@ -91,6 +91,25 @@ def convert(
 
 
 @app.command()
+def export(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, Argument(help="The folder to write.")],
+    allow_differences: Annotated[
+        bool, Option("--allow-differences", help="Export even if the PyTorch code would compute something else.")
+    ] = False,
+    without_noise: Annotated[bool, Option("--without-noise", help="Leave the noise branch out.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a checkpoint for its family's PyTorch code."""
+    from jaxretro import converters
+
+    converters.export(
+        checkpoint, out, allow_differences=allow_differences, without_noise=without_noise, overwrite=overwrite
+    )
+    print(f"Wrote {out}")
+
+
+@app.command()
 def retrofit(
     checkpoint: Checkpoint,
     data: Data,

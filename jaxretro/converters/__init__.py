@@ -1,17 +1,17 @@
-"""PyTorch checkpoints to simulators. Reading them needs the `convert` extra."""
+"""PyTorch checkpoints to simulators, and back. Both ways need the `convert` extra."""
 
 import inspect
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxretro.converters import poseidon, walrus
+from jaxretro.converters import lola, poseidon, walrus
+from jaxretro.converters.exporting import export
 from jaxretro.converters.hub import locate
-from jaxretro.converters.lola import convert_lola
 from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Simulator
 
-__all__ = ["convert"]
+__all__ = ["convert", "export"]
 
 
 def convert(
@@ -47,8 +47,8 @@ def convert(
 
 def _recognise(path: Path) -> tuple[str, Callable[..., Simulator]]:
     folder = path if path.is_dir() else path.parent
-    if (folder / "config.yaml").is_file() and not (folder / walrus.CONFIG).is_file():
-        return "Lola", convert_lola
+    if (folder / lola.CONFIG).is_file() and not (folder / walrus.CONFIG).is_file():
+        return "Lola", lola.convert_lola
     if (folder / poseidon.CONFIG).is_file() and not (folder / walrus.CONFIG).is_file():
         return "Poseidon", poseidon.convert_poseidon
     if walrus.find_config(path):

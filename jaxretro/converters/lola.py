@@ -5,21 +5,26 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxretro.backbones import blank
 from jaxretro.backbones.lola import Lola, LolaConfig, LolaDiffusion, LolaDiffusionConfig
 from jaxretro.binding import Binding
 from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, DiffusionRun, EmulatorRun
-from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
+from jaxretro.converters.lola_keys import CONSTANT_MODULATION, autoencoder_rows, emulator_rows
+from jaxretro.converters.record import restored
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.errors import InputError, listing
-from jaxretro.noise import NoiseConfig
 from jaxretro.settings import parse, read_yaml
+from jaxretro.weights import named_arrays, with_arrays
 
 log = logging.getLogger(__name__)
 
+CONFIG, WEIGHTS, AUTOENCODER = "config.yaml", "state.pth", "autoencoder"
 
-def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None, context: int = 1) -> Lola:
+
+def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None, context: int | None = None) -> Lola:
     values, config_path, weights_path = _open_run(source)
     denoises = "denoiser" in values
     if "ae" in values and "surrogate" not in values and not denoises:
@@ -31,11 +36,12 @@ def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None
     else:
         network, autoencoder_weights = _open_autoencoder(Path(autoencoder), run)
 
-    config = parse(LolaDiffusionConfig if denoises else LolaConfig, run.translate(network, context), config_path)
     binding = parse(Binding, {"channels": run.dataset.channels(), "time_stride": run.trajectory.stride}, config_path)
-    features = run.surrogate.noise_emb_features
-    noise = NoiseConfig(features=features, blocks=run.surrogate.noise_layers) if features else None
+    model, binding = restored(config_path.parent, run.translate(network), binding, context=context)
+    config, noise = parse(LolaDiffusionConfig if denoises else LolaConfig, model, config_path), run.surrogate.noise()
     sim = blank(LolaDiffusion if denoises else Lola, config, binding, noise)
+    if noise and config.label is None:  # upstream holds this within the noise heads
+        sim = with_arrays(sim, {CONSTANT_MODULATION: jnp.zeros_like(named_arrays(sim)[CONSTANT_MODULATION])})
 
     tables = {weights_path: list(emulator_rows(config, noise))}
     if config.autoencoder and autoencoder_weights:
@@ -45,16 +51,16 @@ def convert_lola(source: Path, autoencoder: str | os.PathLike[str] | None = None
 
 def _open_run(path: Path) -> tuple[dict[str, Any], Path, Path]:
     """The config's contents and path, and the weight file, of a run folder or of a weight file inside one."""
-    folder, weights = (path, path / "state.pth") if path.is_dir() else (path.parent, path)
+    folder, weights = (path, path / WEIGHTS) if path.is_dir() else (path.parent, path)
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if not (folder / "config.yaml").is_file():
+    if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} has no config.yaml; a Lola run folder holds config.yaml and state.pth")
-    return read_yaml(folder / "config.yaml"), folder / "config.yaml", weights
+    return read_yaml(folder / CONFIG), folder / CONFIG, weights
 
 
 def _find_autoencoder(folder: Path, run: EmulatorRun) -> Path | None:
-    link = folder / "autoencoder"
+    link = folder / AUTOENCODER
     if link.is_dir():
         return link
     if run.ae_run and Path(run.ae_run).is_dir():

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from jaxretro.backbones.lola.config import Saturation
+from jaxretro.noise import NoiseConfig
 
 Depth = Annotated[NonNegativeInt, Field(le=1024)]
 
-_LOGGED_SCALARS = ("rayleigh", "prandtl", "rho0")
+LOGGED_SCALARS = ("rayleigh", "prandtl", "rho0")
 # For runs older than `dataset.param_names`.
 _SCALARS_BY_DATASET = {
     "rayleigh_benard": ["rayleigh", "prandtl"],
@@ -54,7 +55,7 @@ class Dataset(BaseModel):
         names = self.param_names[: -2 * axes] if self.param_names else _SCALARS_BY_DATASET.get(self.name, [])
         return {
             "scalars": names if len(names) == count else count,
-            "logged": _LOGGED_SCALARS if "log_scalars" in self.augment else (),
+            "logged": LOGGED_SCALARS if "log_scalars" in self.augment else (),
         }
 
 
@@ -114,8 +115,14 @@ class Surrogate(Network):
     noise_layers: Literal["all", "half"] = "all"
 
     def model_post_init(self, _: Any) -> None:
-        if (self.arch == "vit_with_noise") != (self.noise_emb_features > 0):
-            raise ValueError("surrogate.noise_emb_features must be set if and only if surrogate.arch is vit_with_noise")
+        if (self.arch == "vit_with_noise") != (self.noise_emb_features > 0 and self.label_features > 0):
+            raise ValueError(
+                "surrogate.arch must be vit_with_noise if and only if noise_emb_features and label_features are set"
+            )
+
+    def noise(self) -> NoiseConfig | None:
+        blocks = self.noise_layers if self.label_features else "all"
+        return NoiseConfig(features=self.noise_emb_features, blocks=blocks) if self.noise_emb_features else None
 
     def translate(self) -> dict[str, Any]:
         return {
@@ -139,6 +146,7 @@ class Schedule(BaseModel, extra="forbid"):
 
 class Denoiser(Surrogate):
     arch: Literal["vit", "dit", None] = None
+    noise_emb_features: Literal[0] = 0
     masked: Literal[True]
     schedule: Schedule
     # The first acts in training only, and upstream ignores the second.
@@ -170,7 +178,7 @@ class EmulatorRun(BaseModel):
     trajectory: Windows
     ae_run: str | None = None
 
-    def translate(self, autoencoder: Autoencoder | None, context: int) -> dict[str, Any]:
+    def translate(self, autoencoder: Autoencoder | None) -> dict[str, Any]:
         masks = self.trajectory.context
         return {
             "transformer": self.surrogate.translate(),
@@ -178,14 +186,13 @@ class EmulatorRun(BaseModel):
             "label": self.dataset.label(self.surrogate.label_features, self.surrogate.spatial - 1),
             "mask": {"rate": masks.lmbda, "forward": masks.rho, "least": masks.atleast},
             "window": self.trajectory.length,
-            "context": context,
         }
 
 
 class DiffusionRun(EmulatorRun):
     surrogate: Denoiser = Field(alias="denoiser")
 
-    def translate(self, autoencoder: Autoencoder | None, context: int) -> dict[str, Any]:
+    def translate(self, autoencoder: Autoencoder | None) -> dict[str, Any]:
         schedule = self.surrogate.schedule
         diffusion = {"schedule": schedule.name, **schedule.model_dump(exclude={"name"})}
-        return super().translate(autoencoder, context) | {"diffusion": diffusion}
+        return super().translate(autoencoder) | {"diffusion": diffusion}

@@ -7,6 +7,9 @@ from jaxretro.backbones.lola import AutoencoderConfig, LolaConfig, LolaDiffusion
 from jaxretro.converters.table import CONV, Row, layer, mlp, noise_embedding
 from jaxretro.noise import NoiseConfig
 
+CONSTANT_MODULATION = "transformer.label.values"
+NOISE_HEADS = "transformer.noise.heads"
+
 
 def emulator_rows(config: LolaConfig, noise: NoiseConfig | None) -> Iterator[Row]:
     if not isinstance(config, LolaDiffusionConfig):
@@ -42,11 +45,13 @@ def _transformer_rows(config: LolaConfig, noise: NoiseConfig | None, has_heads: 
         yield from mlp("label_embedding", "transformer.label.embedding")
     if has_heads:
         yield from mlp(f"{block}.ada_zero", "transformer.label.heads", blocks)
-    else:
-        yield Row(f"{block}.ada_zero", "transformer.label.values", blocks=blocks)
+    elif noise is None:
+        yield Row(f"{block}.ada_zero", CONSTANT_MODULATION, blocks=blocks)
     if noise is not None:
         yield from noise_embedding("noise_embedding")
-        yield from mlp(f"{block}.ada_zero_noise", "transformer.noise.heads", noise.chosen(sizes.blocks))
+        # Without labels, upstream's noise takes their heads, whose last bias then holds the constant modulation.
+        heads_key = "ada_zero_noise" if has_heads else "ada_zero"
+        yield from mlp(f"{block}.{heads_key}", NOISE_HEADS, noise.chosen(sizes.blocks))
 
 
 def autoencoder_rows(config: AutoencoderConfig) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding
 from jaxretro.converters.poseidon_keys import poseidon_rows
+from jaxretro.converters.record import restored
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.errors import InputError
@@ -17,6 +18,25 @@ from jaxretro.settings import parse
 
 CONFIG = "config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+#: Upstream's key for each of our settings that it has.
+RENAMED = {
+    "inputs": "num_channels",
+    "outputs": "num_out_channels",
+    "size": "image_size",
+    "patch": "patch_size",
+    "width": "embed_dim",
+    "depths": "depths",
+    "heads": "num_heads",
+    "skips": "skip_connections",
+    "window": "window_size",
+    "mlp_ratio": "mlp_ratio",
+    "qkv_bias": "qkv_bias",
+    "positions": "use_absolute_embeddings",
+    "conditioned": "use_conditioning",
+    "epsilon": "layer_norm_eps",
+    "residual": "learn_residual",
+    "drop_path": "drop_path_rate",
+}
 
 
 class Scot(BaseModel):
@@ -42,27 +62,12 @@ class Scot(BaseModel):
     learn_residual: bool = False
 
     def translate(self) -> dict[str, Any]:
-        return {
-            "inputs": self.num_channels,
-            "outputs": self.num_out_channels,
-            "size": self.image_size,
-            "patch": self.patch_size,
-            "width": self.embed_dim,
-            "depths": self.depths,
-            "heads": self.num_heads[: len(self.depths)],
-            "skips": self.skip_connections[: len(self.depths)],
-            "window": self.window_size,
-            "mlp_ratio": self.mlp_ratio,
-            "qkv_bias": self.qkv_bias,
-            "positions": self.use_absolute_embeddings,
-            "conditioned": self.use_conditioning,
-            "epsilon": self.layer_norm_eps,
-            "residual": self.learn_residual and self.use_conditioning,
-            "drop_path": self.drop_path_rate,
-        }
+        values = {own: getattr(self, key) for own, key in RENAMED.items()}
+        per_level = {key: values[key][: len(self.depths)] for key in ("heads", "skips")}
+        return values | per_level | {"residual": self.learn_residual and self.use_conditioning}
 
 
-def convert_poseidon(source: Path, lead_time: float = 0.05) -> Poseidon:
+def convert_poseidon(source: Path, lead_time: float | None = None) -> Poseidon:
     folder = source if source.is_dir() else source.parent
     try:
         values = json.loads((folder / CONFIG).read_bytes())
@@ -70,10 +75,10 @@ def convert_poseidon(source: Path, lead_time: float = 0.05) -> Poseidon:
         raise InputError(f"{folder / CONFIG} is not valid JSON: {error}") from None
     if not isinstance(values, dict) or "skip_connections" not in values:
         raise InputError(f"{folder / CONFIG} does not describe Poseidon's ScOT: it has no skip_connections")
-    translated = parse(Scot, values, folder / CONFIG).translate()
-    config = parse(PoseidonConfig, translated | {"lead_time": lead_time}, folder / CONFIG)
+    model, binding = restored(folder, parse(Scot, values, folder / CONFIG).translate(), None, lead_time=lead_time)
+    config = parse(PoseidonConfig, model, folder / CONFIG)
     weights = next((path for path in (source, *(folder / name for name in WEIGHT_FILES)) if path.is_file()), None)
     if weights is None:
         raise InputError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}")
-    sim = blank(Poseidon, config, raw_binding(config), None)
+    sim = blank(Poseidon, config, binding or raw_binding(config), None)
     return filled(sim, {weights: (list(poseidon_rows(config)), read_state_dict(weights))})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from einops import rearrange
 
-from jaxretro.converters.torch_file import StateDict
+from jaxretro.converters.torch_file import StateDict, StoredTensor
 from jaxretro.errors import InputError, by, listing
 from jaxretro.weights import Arrays, Module, named_arrays, with_arrays
 
@@ -45,9 +46,10 @@ class Row:
     def forward(self, tensor: Any) -> Any:
         return rearrange(tensor, self.layout, **self.sizes)
 
-    def backward(self, array: Any) -> list[Any]:
+    def backward(self, array: Any, index: int) -> Any:
+        """The tensor of `keys[index]`."""
         layout = " -> ".join(reversed(self.layout.split(" -> ")))
-        return [rearrange(part, layout, **self.sizes) for part in ([array] if self.blocks is None else array)]
+        return rearrange(array if self.blocks is None else array[index], layout, **self.sizes)
 
 
 def layer(
@@ -75,14 +77,33 @@ def noise_embedding(source: str) -> Iterator[Row]:
 
 def to_torch(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
     """Our arrays, or their gradients, under PyTorch's keys and in its layouts."""
+    return {key: row.backward(arrays[row.target], index) for row in table for index, key in enumerate(row.keys)}
+
+
+def as_state_dict(table: Sequence[Row], arrays: Arrays) -> StateDict:
+    """As `to_torch`, but each tensor is laid out only when it is read."""
+
+    def read(row: Row, index: int) -> np.ndarray:
+        tensor = row.backward(np.asarray(arrays[row.target]), index)
+        contiguous = np.empty(tensor.shape, np.float32)
+        _copy(tensor, contiguous)
+        return contiguous
+
+    shapes = _torch_shapes(table, arrays)
     return {
-        key: tensor for row in table for key, tensor in zip(row.keys, row.backward(arrays[row.target]), strict=True)
+        key: StoredTensor(shapes[key].shape, partial(read, row, index))
+        for row in table
+        for index, key in enumerate(row.keys)
     }
+
+
+def _torch_shapes(table: Sequence[Row], arrays: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+    return jax.eval_shape(partial(to_torch, table), arrays)
 
 
 def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: object) -> None:
     """Stops on a key that is unknown, missing or of the wrong shape. `shapes` are those of our arrays."""
-    wanted = jax.eval_shape(lambda arrays: to_torch(table, arrays), shapes)
+    wanted = _torch_shapes(table, shapes)
     problems = {
         "unknown keys": [key for key in state if key not in wanted],
         "missing keys": [key for key in wanted if key not in state],

@@ -9,6 +9,7 @@ from jaxretro.backbones import blank
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.binding import Binding
 from jaxretro.converters import distributed
+from jaxretro.converters.record import restored
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.converters.walrus_config import Run
@@ -19,7 +20,8 @@ from jaxretro.settings import parse, read_yaml
 log = logging.getLogger(__name__)
 
 CONFIG = "extended_config.yaml"
-_WEIGHT_FILES = ("walrus.pt", "full_checkpoint.pt")
+WEIGHT_FILES = ("walrus.pt", "full_checkpoint.pt")
+NESTED_UNDER = ("app", "model")
 
 
 def convert_walrus(
@@ -28,7 +30,8 @@ def convert_walrus(
     config_path = find_config(source)
     assert config_path is not None
     run = parse(Run, read_yaml(config_path), config_path)
-    values = run.translate(context) | {"patch": patch} | ({} if jitter is None else {"jitter": jitter})
+    binding = Binding(time_stride=run.data.module_parameters.min_dt_stride)
+    values, binding = restored(config_path.parent, run.translate(context), binding, jitter=jitter, patch=patch)
     config, noise = parse(WalrusConfig, values, config_path), run.model.noise()
     weights = _find_weights(source)
     if weights != source:
@@ -36,8 +39,8 @@ def convert_walrus(
     if weights.is_dir():
         state = distributed.read_distributed(weights, prefix="app.model.")
     else:
-        state = read_state_dict(weights, nested_under=("app", "model"))
-    sim = blank(Walrus, config, Binding(time_stride=run.data.module_parameters.min_dt_stride), noise)
+        state = read_state_dict(weights, NESTED_UNDER)
+    sim = blank(Walrus, config, binding, noise)
     return filled(sim, {weights: (list(walrus_rows(config, noise)), state)})
 
 
@@ -56,14 +59,14 @@ def _find_weights(source: Path) -> Path:
     steps = [step for step in checkpoints.glob("step_*") if step.name.removeprefix("step_").isdecimal()]
     steps.sort(key=lambda step: -int(step.name.removeprefix("step_")))
     for folder in (source, followed(checkpoints / "last"), *steps, followed(checkpoints / "best")):
-        for name in _WEIGHT_FILES:
+        for name in WEIGHT_FILES:
             if (folder / name).is_file():
                 return folder / name
         if (folder / distributed.INDEX).is_file():
             return folder
         if any(folder.glob("*.distcp")):
             raise InputError(f"{folder} lacks its hidden file {distributed.INDEX}; was it left out of a copy?")
-    raise InputError(f"{source} has no {listing(_WEIGHT_FILES)} or checkpoints folder; name the weight file itself")
+    raise InputError(f"{source} has no {listing(WEIGHT_FILES)} or checkpoints folder; name the weight file itself")
 
 
 def followed(link: Path) -> Path:
