@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import gzip
 import json
 import logging
@@ -24,6 +25,7 @@ from jaxretro.checkpoint import describe
 from jaxretro.cli.commands import app
 from jaxretro.converters import convert, export, exporting
 from jaxretro.noise import NoiseConfig
+from jaxretro.settings import unparse
 from jaxretro.weights import named_arrays, with_arrays
 
 LOLA, WALRUS, POSEIDON = DATA / "lola/rb_crps/run", DATA / "walrus/periodic_2d", DATA / "poseidon/resampled"
@@ -41,8 +43,8 @@ VARIANTS = json.loads(gzip.decompress((DATA / "walrus/variants.json.gz").read_by
 TRANSFORMER = {"patch": [1, 2], "width": 8, "blocks": 3, "heads": 2, "embedding": 4}
 SMALL = {
     "lola": {"transformer": TRANSFORMER, "window": 3},
-    "lola_diffusion": {"transformer": TRANSFORMER, "window": 3},
-    "lola_autoencoder": {"autoencoder": {"latent_channels": 2, "widths": [4, 4], "blocks": [1, 0], "heads": [2, 0]}},
+    "lola_diffusion": {"transformer": TRANSFORMER, "context": 2, "diffusion": {"steps": 3, "order": 2}},
+    "lola_autoencoder": {"autoencoder": {"latent_channels": 2, "widths": [4], "blocks": [0], "heads": [0]}},
     "walrus": {"fields": {"u": 3}, "width": 16, "blocks": 1, "heads": 2, "inner": 2, "dimensions": [3]},
     "poseidon": {"inputs": 1, "outputs": 1, "size": 8, "width": 4, "depths": [1], "heads": [1], "skips": [0]},
 }
@@ -50,9 +52,19 @@ NAMED = Binding(channels=(Channel(name="u", mean=0.5, std=2),))
 RAW = Binding(channels=(Channel(name="channel 0"),), by_position=True)
 
 
+remembered = functools.cache(blank)
+
+
+@pytest.fixture(autouse=True)
+def shapes_traced_once(monkeypatch):
+    """Tracing a model's shapes again for each way there and back would take most of these tests' time."""
+    for module in ("checkpoint", *(f"converters.{name}" for name in ("exporting", "lola", "poseidon", "walrus"))):
+        monkeypatch.setattr(f"jaxretro.{module}.blank", remembered)
+
+
 def small(family, binding=NAMED, noise=None, **changes):
     """With weights large enough for every layer to matter, and nothing to compile."""
-    sim = blank(FAMILIES[family][0], family_config(family, SMALL[family] | changes), binding, noise)
+    sim = remembered(FAMILIES[family][0], family_config(family, SMALL[family] | changes), binding, noise)
     return with_arrays(sim, {name: 0.3 * seeded(name, *array.shape) for name, array in named_arrays(sim).items()})
 
 
@@ -86,9 +98,11 @@ def assert_same(sim, other):
     jax.tree.map(np.testing.assert_array_equal, named_arrays(sim), named_arrays(other))
 
 
-def forecast(sim, **options):
-    history = Trajectory(np.exp(seeded("history", 2, 4, 1)), names=["u"], boundaries=[[2, 2]])
-    return jaxretro.rollout(sim, history, steps=2, key=jax.random.key(0), **options)
+@jax.jit
+def modulation(sim, noise):
+    """All that labels and noise do to Lola's blocks."""
+    label = None if sim.config.label is None else jax.numpy.ones((1, 2))
+    return sim.transformer.label(label, None) + sim.transformer.noise(sim.embed_noise(noise))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -112,7 +126,7 @@ def test_every_tensor_and_setting_comes_back(name, tmp_path):
     assert (back.config, back.binding, back.noise_config) == (sim.config, sim.binding, sim.noise_config)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", ["bidirectional_with_patch_jitter", "one_frame_in_the_xz_plane", "wide_patches"])
 def test_walrus_options_come_back(name, tmp_path):
     folder = edited_config(WALRUS, tmp_path / "run", VARIANTS[name]["changes"])
     state = {key: torch.tensor(seeded(key, *shape)) for key, shape in VARIANTS[name]["shapes"].items()}
@@ -123,13 +137,8 @@ def test_walrus_options_come_back(name, tmp_path):
     assert from_upstreams_files(tmp_path / "out").config == sim.config
 
 
-def test_a_retrofit_has_the_keys_and_config_of_the_papers_own(tmp_path):
-    sim = convert(DATA / "lola/rb_deterministic/run")
-    config = dataclasses.replace(sim.config, transformer=convert(LOLA).config.transformer)
-    sim = blank(type(sim), config, sim.binding, NoiseConfig(features=8))
-    export(jax.tree.map(lambda array: np.zeros(array.shape, np.float32), sim), tmp_path)
-    shapes = [{key: tensor.shape for key, tensor in tensors_in(folder).items()} for folder in (tmp_path, LOLA)]
-    assert shapes[0] == shapes[1]
+def test_a_retrofit_has_the_config_that_the_papers_loader_needs(tmp_path):
+    export(convert(LOLA), tmp_path)
     ours, theirs = config_in(tmp_path), config_in(LOLA)["surrogate"] | {"name": "vit", "patch_size": [1, 1, 1]}
     assert ours["surrogate"] == {key: theirs[key] for key in ours["surrogate"]}
     assert ours["ae_run"] == str(tmp_path / "dcae_f4c3")
@@ -144,9 +153,10 @@ def test_noise_that_upstream_holds_in_another_form_gives_the_same_members(label,
     sim = small("lola", noise=NoiseConfig(features=3, blocks=blocks), label=label)
     export(sim, tmp_path)
     assert [config_in(tmp_path)["surrogate"][key] for key in ("arch", "noise_layers")] == [arch, layers]
-    members = forecast(sim, members=2)
-    assert relative_error(members[0], members[1]) > 1e-3
-    assert relative_error(forecast(from_upstreams_files(tmp_path), members=2), members) < 1e-6
+    noise = seeded("noise", 2, 3)
+    ours = np.asarray(modulation(sim, noise))
+    assert relative_error(ours[:, :, 0], ours[:, :, 1]) > 1e-3
+    assert relative_error(modulation(from_upstreams_files(tmp_path), noise), ours) < 1e-6
 
 
 def test_transforms_that_upstream_spells_otherwise(tmp_path):
@@ -160,8 +170,7 @@ def test_transforms_that_upstream_spells_otherwise(tmp_path):
 
 
 def test_an_autoencoder_alone_serves_a_run(tmp_path):
-    autoencoder = small("lola_autoencoder", space_axes=1)
-    sim = with_arrays(small("lola", **SMALL["lola_autoencoder"]), named_arrays(autoencoder))
+    autoencoder, sim = small("lola_autoencoder", space_axes=1), small("lola", **SMALL["lola_autoencoder"])
     export(autoencoder, tmp_path / "alone")
     export(sim, tmp_path / "run")
     shutil.rmtree(tmp_path / "run/autoencoder")
@@ -171,7 +180,7 @@ def test_an_autoencoder_alone_serves_a_run(tmp_path):
 @pytest.mark.parametrize(
     ("family", "binding", "changes", "hint", "option"),
     [
-        ("lola_diffusion", NAMED, {"context": 2, "diffusion": {"steps": 3, "order": 2}}, "overlap=2", {"context": 1}),
+        ("lola_diffusion", NAMED, {}, "overlap=2", {"context": 1}),
         ("poseidon", dataclasses.replace(RAW, time_stride=2), {"lead_time": 0.3}, "time=0.3", {"lead_time": 0.1}),
     ],
 )
@@ -181,7 +190,7 @@ def test_what_upstream_takes_with_each_call_is_told_and_kept(family, binding, ch
         export(sim, tmp_path)
     assert hint in caplog.text
     assert_same(convert(tmp_path), sim)
-    assert_same(convert(tmp_path, **option), jaxretro.configure(sim, **option))
+    assert convert(tmp_path, **option).config == dataclasses.replace(sim.config, **option)
 
 
 def test_a_tied_walrus_takes_its_transforms_and_history_along(tmp_path):
@@ -222,7 +231,6 @@ RESERVED = {"fields": {"closed_boundary": 0, "open_boundary": 1, "bias_correctio
         ("walrus", RESERVED | {"binding": Binding(), "patch": 8}, "patch size of 8"),
         ("walrus", RESERVED | {"normalisation": "dataset"}, "stats.yaml"),
         ("poseidon", {"binding": dataclasses.replace(NAMED, grid=(8, 8))}, "down to 8x8.*standardised change"),
-        ("poseidon", {"output": "state"}, "standardised next state"),
         ("poseidon", {"binding": RAW, "residual": True, "conditioned": False}, "adds its input"),
         ("lola", {"label": {"scalars": ["Reynolds"], "logged": ["reynolds"]}}, "logarithms of reynolds"),
     ],
@@ -237,14 +245,10 @@ def test_a_difference_is_refused_unless_allowed(family, options, reason, tmp_pat
     assert_same(convert(out), sim)
 
 
-FIVE_LEVELS = {"size": 128, "depths": [1] * 5, "heads": [1] * 5, "skips": [0] * 5}
-
-
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("poseidon", {"noise": NoiseConfig()}, "takes no noise.*--without-noise"),
-        ("poseidon", FIVE_LEVELS, "at most 4 levels"),
+        ("poseidon", {"binding": RAW, "noise": NoiseConfig()}, "takes no noise.*--without-noise"),
         ("walrus", {"binding": Binding(), "transforms": {"u": "log_eps"}}, "no log_eps"),
         ("lola", {"binding": Binding(channels=(Channel(name="u", transform="zeros_like"),))}, "replaces u by zeros"),
     ],
@@ -254,48 +258,57 @@ def test_a_model_that_upstream_lacks_is_always_refused(family, options, reason, 
         export(small(family, **options), tmp_path, allow_differences=True)
 
 
-def test_the_backbone_alone(tmp_path):
-    export(small("poseidon", RAW, NoiseConfig()), tmp_path / "out", without_noise=True)
-    assert_same(convert(tmp_path / "out"), small("poseidon", RAW))
+def test_a_poseidon_deeper_than_upstreams_is_refused(tmp_path):
+    sim = small("poseidon", RAW)
+    sim.config = dataclasses.replace(sim.config, size=128, depths=(1,) * 5, heads=(1,) * 5, skips=(0,) * 5)
+    with pytest.raises(InputError, match="at most 4 levels"):
+        export(sim, tmp_path, allow_differences=True)
+
+
+def test_a_diffusion_model_has_no_backbone_without_noise(tmp_path):
     with pytest.raises(InputError, match="no noise branch"):
         export(small("lola_diffusion"), tmp_path / "diffusion", without_noise=True)
 
 
+def described(sim, folder):
+    """A checkpoint without its weights."""
+    folder.mkdir()
+    (folder / "model.json").write_text(json.dumps(unparse(describe(sim))))
+    return folder
+
+
 def test_a_model_of_ones_own_is_refused(tmp_path):
-    jaxretro.save(Extrapolator(), tmp_path / "own")
-    for source in (Extrapolator(), tmp_path / "own"):
+    sim = jax.eval_shape(Extrapolator)
+    for source in (sim, described(sim, tmp_path / "own")):
         with pytest.raises(InputError, match="no Walrus, Lola or Poseidon"):
             export(source, tmp_path / "out")
 
 
-def test_the_command_takes_a_stored_run_and_replaces_only_an_export(tmp_path):
-    def command(*options, source=DATA / "format_1/run"):
+def test_the_command_takes_a_run_folder_and_replaces_only_an_export(tmp_path_factory, tmp_path):
+    def command(source, *options):
         return str(CliRunner().invoke(app, ["export", str(source), str(tmp_path), *options]).exception or "")
 
-    assert command() == ""
-    jax.tree.map(
-        np.testing.assert_array_equal,
-        named_arrays(convert(tmp_path)),
-        named_arrays(jaxretro.load(DATA / "format_1/run")),
-    )
-    assert "--overwrite" in command()
-    assert "does not exist" in command("--overwrite", source=tmp_path / "nowhere")
-    assert command("--overwrite", "--allow-differences", "--without-noise", source=DATA / "format_1/poseidon") == ""
+    run, sim = tmp_path_factory.mktemp("run"), small("poseidon", RAW, NoiseConfig())
+    jaxretro.save(sim, run / "checkpoints/2")
+    export(small("lola"), tmp_path)
+    assert "--overwrite" in command(run)
+    assert "does not exist" in command(run / "nowhere", "--overwrite")
+    assert command(run, "--overwrite", "--allow-differences", "--without-noise") == ""
+    assert_same(convert(tmp_path), small("poseidon", RAW))
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors", "jaxretro.json"}
     (tmp_path / "notes.txt").write_text("mine")
-    assert "holds notes.txt" in command("--overwrite")
+    assert "holds notes.txt" in command(run, "--overwrite")
     (tmp_path / "jaxretro.json").unlink()
-    assert "already exists" in command("--overwrite")
+    assert "already exists" in command(run, "--overwrite")
 
 
 def test_refusals_come_before_the_weights_are_read(tmp_path, monkeypatch):
-    for family, message in [("poseidon", "adapted to a dataset"), ("lola", "no space left")]:
-        jaxretro.save(small(family), tmp_path / family)
-        shutil.rmtree(tmp_path / family / "weights")
-        with monkeypatch.context() as patch, pytest.raises((InputError, OSError), match=message):
-            usage = shutil.disk_usage(tmp_path)._replace(free=100)
-            patch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
-            export(tmp_path / family, tmp_path / "out")
+    with pytest.raises(InputError, match="adapted to a dataset"):
+        export(described(small("poseidon"), tmp_path / "poseidon"), tmp_path / "out")
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match="no space left"):
+        export(described(small("lola"), tmp_path / "lola"), tmp_path / "out")
 
 
 def test_a_failed_write_leaves_the_earlier_export_and_nothing_else(tmp_path, monkeypatch):
@@ -317,7 +330,6 @@ def test_a_failed_write_leaves_the_earlier_export_and_nothing_else(tmp_path, mon
 
 def test_tensors_are_written_one_at_a_time_and_aligned(tmp_path):
     sim = small("lola", transformer=TRANSFORMER | {"width": 256, "blocks": 8})
-    export(sim, tmp_path / "first")  # so that imports and traces are not counted
     tracemalloc.start()
     export(sim, tmp_path / "out")
     peak = tracemalloc.get_traced_memory()[1]

@@ -91,14 +91,14 @@ def as_state_dict(table: Sequence[Row], arrays: Arrays) -> StateDict:
 
     shapes = _torch_shapes(table, arrays)
     return {
-        key: StoredTensor(shapes[key].shape, partial(read, row, index))
-        for row in table
-        for index, key in enumerate(row.keys)
+        key: StoredTensor(shapes[key], partial(read, row, index)) for row in table for index, key in enumerate(row.keys)
     }
 
 
-def _torch_shapes(table: Sequence[Row], arrays: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-    return jax.eval_shape(partial(to_torch, table), arrays)
+def _torch_shapes(table: Sequence[Row], arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    # Items of no bytes take no memory, and unlike JAX's abstract arrays need no tracing.
+    hollow = {name: np.empty(array.shape, np.dtype([])) for name, array in arrays.items()}
+    return {key: tensor.shape for key, tensor in to_torch(table, hollow).items()}
 
 
 def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: object) -> None:
@@ -108,9 +108,9 @@ def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: o
         "unknown keys": [key for key in state if key not in wanted],
         "missing keys": [key for key in wanted if key not in state],
         "wrong shapes": [
-            f"{key} is {by(state[key].shape)} but should be {by(tensor.shape)}"
-            for key, tensor in wanted.items()
-            if key in state and state[key].shape != tensor.shape
+            f"{key} is {by(state[key].shape)} but should be {by(shape)}"
+            for key, shape in wanted.items()
+            if key in state and state[key].shape != shape
         ],
     }
     if found := [f"{kind}: {listing(keys, 4)}" for kind, keys in problems.items() if keys]:
