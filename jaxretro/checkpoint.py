@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simu
     sim = load_on_host(path, like=like)
     arrays, sim = named_arrays(sim), shapes_of(sim)
     # One at a time, since a CPU would otherwise hold all of them twice.
-    return with_arrays(sim, {name: jax.device_put(arrays.pop(name)) for name in list(arrays)})
+    return with_arrays(sim, {name: jax.device_put(arrays.pop(name)).block_until_ready() for name in list(arrays)})
 
 
 def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None) -> Simulator:

@@ -1,7 +1,7 @@
 """A module's arrays by name: the form in which they are converted, trained and stored."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -51,6 +51,24 @@ def copied(module: Module) -> Module:
 def shapes_of(module: Module) -> Module:
     """The module without its values, to close over or to fill."""
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)
+
+
+class _OneKey(nnx.RngStream):
+    """Flax counts draws at a cost that, under a trace, grows with their square."""
+
+    def __call__(self) -> jax.Array:
+        return self.key[...]
+
+
+def shapes_built_by(build: Callable[[nnx.Rngs], Module]) -> Module:
+    """`shapes_of` a new module, with no weight drawn."""
+
+    def traced() -> Module:
+        rngs: Any = nnx.Rngs()
+        rngs.params = _OneKey(0, tag="params")
+        return build(rngs)
+
+    return jax.eval_shape(traced)
 
 
 def checksum(arrays: Iterable[Any]) -> str:

@@ -1,10 +1,9 @@
 """The built-in model families. A checkpoint can name these and nothing else."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-import jax
-from flax import nnx
 from jaxtyping import Array, Key
 
 from jaxretro.backbones.lola import (
@@ -24,7 +23,7 @@ from jaxretro.noise import NoiseConfig, blank_branch
 from jaxretro.settings import merged, parse, unparse
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import named_arrays, with_arrays
+from jaxretro.weights import named_arrays, shapes_built_by, with_arrays
 
 Sim = TypeVar("Sim", bound=Simulator)
 
@@ -70,7 +69,7 @@ def as_denoiser(sim: Simulator, diffusion: DiffusionConfig, key: Key[Array, ""])
 
 def blank(cls: type[Sim], config: object, binding: Binding, noise: NoiseConfig | None) -> Sim:
     """The shapes of a simulator, to fill from a file."""
-    return blank_branch(jax.eval_shape(lambda: cls(config, binding, nnx.Rngs(0))), noise)  # type: ignore[arg-type,call-arg]
+    return blank_branch(shapes_built_by(partial(cls, config, binding)), noise)  # type: ignore[arg-type,call-arg]
 
 
 def configure(sim: Sim, **changes: Any) -> Sim:
