@@ -18,6 +18,8 @@ from workloads import Job, Work
 Forecaster = Callable[[torch.Tensor], torch.Tensor]
 
 torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")
+# Blocks of many shapes share their code, and past this limit would silently run eagerly.
+torch._dynamo.config.recompile_limit = 64
 
 
 def wait(result: object) -> None:
@@ -41,7 +43,7 @@ def filled(job: Job, model: torch.nn.Module) -> torch.nn.Module:
 
 def compiled(job: Job, model: torch.nn.Module) -> torch.nn.Module:
     if job.variant == "compiled":
-        model.compile()
+        model.compile(dynamic=False)
     return model
 
 

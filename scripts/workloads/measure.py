@@ -112,6 +112,13 @@ def _write(job: Job, name: str) -> None:
     getattr(family_module("files"), name)(job, job.scratch / name)
 
 
+def _repeat(timed: Callable[[], tuple[float, Any]]) -> list[float]:
+    seconds: list[float] = []
+    while len(seconds) < _FEWEST_REPEATS or (sum(seconds) < _SECONDS_OF_REPEATS and len(seconds) < _MOST_REPEATS):
+        seconds.append(timed()[0])
+    return seconds
+
+
 def _measure(job: Job) -> Measurement:
     (framework, own, shared), workload = _import_side(job), job.workload
     after_imports = peak_host_bytes()
@@ -127,9 +134,9 @@ def _measure(job: Job) -> Measurement:
     sample = None if result is None else framework.to_numpy(result).ravel()
     sample = None if sample is None else sample[np.linspace(0, len(sample) - 1, _COMPARED_VALUES, dtype=int)]
     del result
-    seconds: list[float] = []
-    while len(seconds) < _FEWEST_REPEATS or (sum(seconds) < _SECONDS_OF_REPEATS and len(seconds) < _MOST_REPEATS):
-        seconds.append(timed()[0])
+    if job.variant == "compiled":  # what the first run caches in a module makes the second compile again
+        first += timed()[0]
+    seconds = _repeat(timed)
     return Measurement(
         job,
         workload.title,
