@@ -20,10 +20,10 @@ def require_free(path: Path) -> None:
         raise InputError(f"{path} already exists; choose another path, or remove it")
 
 
-def require_space(folder: Path, size: int) -> None:
+def require_space(folder: Path, size: int, what: str = "a checkpoint", remedy: str = "") -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise OSError(
-            f"no space left on the disk for a checkpoint: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free"
+            f"no space left on the disk for {what}: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free{remedy}"
         )
 
 

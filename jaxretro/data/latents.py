@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxretro.data.spans import frames_per_read
-from jaxretro.files import staged
+from jaxretro.files import require_space, staged
 from jaxretro.layers.limits import LIMITS, tracing_with
 from jaxretro.progress import progress_bar
 from jaxretro.simulator import Simulator
@@ -70,12 +69,8 @@ class LatentCache:
 
     def _encode_all(self, trajectories: Sequence[Trajectory]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        size, free = sum(map(self._bytes, trajectories)), shutil.disk_usage(self.folder).free
-        if free < size:
-            raise OSError(
-                f"no space left in {self.folder} for latents: {size / 1e6:,.1f} MB needed, {free / 1e6:,.1f} free; "
-                "set cache= to another folder, or to false"
-            )
+        size = sum(map(self._bytes, trajectories))
+        require_space(self.folder, size, f"latents in {self.folder}", "; set cache= to another folder, or to false")
         log.info("Encoding %d trajectories into %s (%s MB)", len(trajectories), self.folder, f"{size / 1e6:,.1f}")
         sims = [self._on(device) for device in jax.local_devices()[: len(trajectories)]]
         with progress_bar() as progress, ThreadPoolExecutor(_THREADS_PER_DEVICE * len(sims)) as pool:
