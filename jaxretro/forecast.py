@@ -16,8 +16,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from jaxretro.errors import InputError
 from jaxretro.layers.chunks import map_frames
+from jaxretro.layers.hoisting import hoisted
 from jaxretro.layers.limits import LIMITS, tracing_with
-from jaxretro.layers.precision import cast_kernels
+from jaxretro.layers.precision import cast_kernels, takes_kernels
 from jaxretro.members import MEMBERS, join_chunks, largest_divisor, map_members
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.trajectory import Trajectory
@@ -240,14 +241,16 @@ def _advance(
     members: int,
     state: PyTree,
 ) -> tuple[PyTree, Array]:
-    @partial(jax.checkpoint, prevent_cse=False)  # a gradient then keeps each call's state, not its activations
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)
         if noise is not None:
             draws = sim.replace_draws(draws, jax.tree.map(lambda given: given[call], noise))
         return sim.advance(context, state, draws)
 
-    state, latents = jax.lax.scan(advance, state, first_call + jnp.arange(_calls(sim, steps)))
+    calls = first_call + jnp.arange(_calls(sim, steps))
+    turn = hoisted(advance, state, calls[0]) if takes_kernels(sim.precision) else advance
+    # Rematerialised, so that a gradient keeps each call's state, not its activations.
+    state, latents = jax.lax.scan(jax.checkpoint(turn, prevent_cse=False), state, calls)
     # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.
     latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
     frames = map_frames(partial(sim.decode, context), rearrange(latents, "member frame ... -> (member frame) ..."))

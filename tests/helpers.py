@@ -123,10 +123,11 @@ def small_model(family):
 
 
 def pretend_cudnn(monkeypatch):
-    monkeypatch.setattr("jaxretro.layers.attention.has_cudnn_attention", lambda: True)
+    monkeypatch.setattr("jaxretro.layers.precision._has_recent_gpu", lambda: True)
     if jax.default_backend() == "cpu":
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+        monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", lambda _: True)
 
 
 def merged(values, changes):

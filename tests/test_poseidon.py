@@ -57,7 +57,7 @@ def test_a_block_follows_algorithm_5_where_it_has_noise(raw, form):
             scale, shift, gate = stage.noise(embedding)[index, :, :, None]
             start = standardise(expected) if form == "paper" and index == 0 else expected
             attended = block._attend(start + scale * standardise(expected) + shift, own, jnp.array(index))
-            expected = expected + own.attention_norm.normalise(attended)
+            expected = expected + own.attention_norm.normalise(attended.total())
             hidden = jax.nn.gelu(block.expand(expected), approximate=False)
             expected = expected + (1 + gate) * own.mlp_norm.normalise(block.contract(hidden))
         return stage(x, tables, embedding, jnp.ones((2, 2, 1))), expected

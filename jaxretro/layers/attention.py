@@ -1,7 +1,8 @@
-"""Softmax attention, by cuDNN's fused kernel where that applies."""
+"""Softmax attention, by a fused kernel where one applies."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from einops import rearrange
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxretro.layers import cudnn
 from jaxretro.layers.chunks import map_chunks
 from jaxretro.layers.linear import PRODUCT
 from jaxretro.layers.precision import Precision, lax_precision, on_cpu
+from jaxretro.layers.rows import row_sum, row_width
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
 _CPU_SCORES = 3 * 2**20
@@ -20,36 +23,37 @@ _CPU_VALUES = 2**19
 
 
 def attend(
-    query: Float[Array, "batch token head width"],
-    key: Float[Array, "batch source head width"],
-    value: Float[Array, "batch source head width"],
+    query: Float[Array, "batch token head padded"],
+    key: Float[Array, "batch source head padded"],
+    value: Float[Array, "batch source head padded"],
     precision: Precision,
-) -> Float[Array, "batch token head width"]:
-    width = query.shape[-1]
-    if precision == "mixed" and width <= 128 and has_cudnn_attention():
-        # The kernel takes widths that are multiples of 8. Zeros change no score.
-        padding = [(0, 0)] * 3 + [(0, -width % 8)]
-        padded = (jnp.pad(x.astype(jnp.bfloat16), padding) for x in (query, key, value))
-        mixed = jax.nn.dot_product_attention(*padded, scale=1 / math.sqrt(width), implementation="cudnn")[..., :width]
-    else:
-        heads = [rearrange(x, "b t h w -> (b h) t w") for x in (query / math.sqrt(width), key, value)]
-        most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
-        mixed = map_chunks(partial(_attend_heads, precision=precision), *heads, most=most)
-        mixed = rearrange(mixed, "(b h) t w -> b t h w", b=len(query))
-    return checkpoint_name(mixed, PRODUCT).astype(jnp.float32)
+    width: int | None = None,
+) -> Float[Array, "batch token head _"]:
+    """Heads may come with zeros past their `width`."""
+    width = width or query.shape[-1]
+    if cudnn.applies(precision, width):
+        return cudnn.attend(query, key, value, 1 / math.sqrt(width))[..., :width]
+    heads = [rearrange(x.astype(jnp.float32), "b t h w -> (b h) t w") for x in (query, key, value)]
+    most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
+    mixed = map_chunks(partial(_attend_heads, precision=precision), heads[0] / math.sqrt(width), *heads[1:], most=most)
+    return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(query)), PRODUCT)
 
 
 def attend_with_bias(
-    query: Float[Array, "batch *head token width"],
-    key: Float[Array, "batch *head token width"],
-    value: Float[Array, "batch *head token width"],
-    bias: Float[Array, "*head token token"],
+    query: Float[Array, "batch token head width"],
+    key: Float[Array, "batch token head width"],
+    value: Float[Array, "batch token head width"],
+    bias: Float[Array, "head token token"],
     precision: Precision,
-) -> Float[Array, "batch *head token width"]:
-    """With unscaled scores, in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
+) -> Float[Array, "batch token head width"]:
+    """With unscaled scores. These stay in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
+    _, tokens, _, width = query.shape
+    if cudnn.applies(precision, width) and tokens % 2 == 0:
+        return cudnn.attend_with_bias(query, key, value, bias)[..., :width]
+    heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
     most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
-    mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), query, key, value, most=most)
-    return checkpoint_name(mixed, PRODUCT)
+    mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), *heads, most=most)
+    return checkpoint_name(mixed, PRODUCT).swapaxes(1, 2)
 
 
 def _attend_heads(query: Array, key: Array, value: Array, precision: Precision, bias: Array | None = None) -> Array:
@@ -83,7 +87,17 @@ def attend_briefly(
     return rearrange(mixed, "(b token) h step w -> b step token h w", b=len(query))
 
 
-def has_cudnn_attention() -> bool:
-    """The kernel needs an NVIDIA GPU of the Ampere generation or later."""
-    device = jax.local_devices()[0]
-    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+def attend_to_each(
+    queries: list[Array], keys: list[Array], values: list[Array], bias: Callable[[int, int], Array | None]
+) -> list[Array]:
+    """`attend_briefly` for `fuse`, with an array for each step. A `bias(step, source)` of None masks that pair."""
+    mixed = []
+    for step, query in enumerate(queries):
+        query = query * (1 / math.sqrt(row_width(query)))
+        seen = {source: offset for source in range(len(keys)) if (offset := bias(step, source)) is not None}
+        logits = [row_sum(query * keys[source]) + offset for source, offset in seen.items()]
+        largest = jax.lax.stop_gradient(reduce(jnp.maximum, logits))
+        powers = [jnp.exp(logit - largest) for logit in logits]
+        share = 1 / reduce(jnp.add, powers)
+        mixed.append(reduce(jnp.add, (power * share * values[at] for at, power in zip(seen, powers, strict=True))))
+    return mixed

@@ -1,4 +1,4 @@
-"""Dense layers and convolutions, with PyTorch's default initialisation. They take and give float32."""
+"""Dense layers and convolutions, with PyTorch's default initialisation. They give float32."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxretro.layers import winograd
+from jaxretro.layers.fusion import Operand
 from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision, on_cpu
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
@@ -56,15 +57,29 @@ class Linear(Product):
         self.precision = "float32"
         self.sensitive = sensitive
 
-    def __call__(
-        self, x: Float[Array, "*batch inputs"], columns: slice = slice(None)
-    ) -> Float[Array, "*batch outputs"]:
-        """With `columns`, only those outputs are computed."""
-        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT).astype(jnp.float32)
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[columns], y.shape)
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return self.operand(x).total()
+
+    def operand(
+        self, x: Float[Array, "*batch inputs"], *shape: int, columns: slice = slice(None), in_parts: bool = False
+    ) -> Operand:
+        """The result for `fuse`, which adds the bias. Only `columns` are computed, and they take the given `shape`."""
+        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT)
+        bias = None if self.bias is None else self.bias[columns].reshape(shape or -1)
+        return Operand(y.reshape(*y.shape[:-1], *shape or (-1,)), bias, in_parts)
 
     def _multiply(self, x: Array, kernel: Array) -> Array:
         return multiply(x, kernel.reshape(x.shape[-1], -1), self.precision, self.sensitive)
+
+
+def side_by_side(*layers: Linear) -> Linear:
+    """One layer with the outputs of all, in the type that its product takes."""
+    joined = nnx.clone(layers[0])
+    kernel = jnp.concatenate([layer.kernel[...] for layer in layers], axis=-1)
+    biases = [jnp.zeros(layer.kernel.shape[-1]) if layer.bias is None else layer.bias[...] for layer in layers]
+    joined.kernel = nnx.Param(kernel.astype(jnp.bfloat16) if joined.is_bfloat16 and not on_cpu() else kernel)
+    joined.bias = nnx.data(nnx.Param(jnp.concatenate(biases)))
+    return joined
 
 
 class Conv(Linear):

@@ -24,6 +24,16 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def takes_kernels(precision: Precision) -> bool:
+    """Whether cuDNN's attention and our fused steps apply. They need an NVIDIA GPU, Ampere or later."""
+    return precision == "mixed" and _has_recent_gpu()
+
+
+def _has_recent_gpu() -> bool:
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+
+
 def lax_precision(precision: Precision) -> lax.Precision | None:
     return lax.Precision.HIGHEST if precision == "highest" else None
 

@@ -1,14 +1,16 @@
-"""Equal blocks as one module with a leading block axis, so that compile time does not grow with depth."""
+"""Equal blocks as one module with a leading block axis, which is traced once."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PyTree
 
 from jaxretro.layers.limits import LIMITS
 from jaxretro.layers.linear import PRODUCT
+from jaxretro.layers.precision import Precision, takes_kernels
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -18,13 +20,25 @@ def stack(build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Mo
     return jax.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
 
 
+def keeps_operands(precision: Precision) -> bool:
+    """Fused steps save only what products read and give, which leaves nothing worth redoing."""
+    return takes_kernels(precision) and LIMITS.get().remat == "products"
+
+
 def rematerialised(block: Callable[..., Array], in_scan: bool = False) -> Callable[..., Array]:
     """By default the backward pass keeps the results of products, and redoes the cheap float32 steps between them."""
     kept = [PRODUCT] if LIMITS.get().remat == "products" else []
     return jax.checkpoint(block, prevent_cse=not in_scan, policy=jax.checkpoint_policies.save_only_these_names(*kept))
 
 
-def scan_blocks(apply: Callable[[Array, Any], Array], x: Array, per_block: PyTree) -> Array:
+def scan_blocks(apply: Callable[[PyTree, Any], PyTree], x: PyTree, per_block: PyTree, precision: Precision) -> PyTree:
     """Runs `x = apply(x, per_block[i])` for each block."""
+    if keeps_operands(precision):
+        # A loop would copy all that a kernel saves into a stack, and out again.
+        leaves, tree = jax.tree.flatten(per_block)
+        traced_once = jax.jit(apply)
+        for inputs in zip(*map(jnp.unstack, leaves), strict=True):
+            x = traced_once(x, jax.tree.unflatten(tree, inputs))
+        return x
     apply = rematerialised(apply, in_scan=True)
     return jax.lax.scan(lambda x, inputs: (apply(x, inputs), None), x, per_block)[0]

@@ -1,6 +1,7 @@
 """Lola's transformer: it fills in the missing frames of a window."""
 
 import math
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -12,12 +13,13 @@ from jaxtyping import Array, Bool, Float, Key
 
 from jaxretro.backbones.lola.config import TransformerConfig
 from jaxretro.layers.attention import attend
-from jaxretro.layers.dropout import dropout
+from jaxretro.layers.dropout import Mask
+from jaxretro.layers.fusion import Narrow, fuse
 from jaxretro.layers.linear import Linear, Mlp
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
-from jaxretro.layers.positions import grid_coordinates, rotate, sine_encoding, sine_frequencies
-from jaxretro.layers.precision import Precise
+from jaxretro.layers.positions import grid_coordinates, rotate, rotation_table, sine_encoding, sine_frequencies
+from jaxretro.layers.precision import Precise, takes_kernels
 from jaxretro.layers.stack import scan_blocks, stack
 from jaxretro.noise import HEAD_SCALE, Modulation, apply_heads
 
@@ -28,7 +30,7 @@ class Tables(NamedTuple):
     """What depends on the grid and the label but not on the frames, and so is computed once for a rollout."""
 
     positions: Float[Array, "token width"]
-    rotation: Float[Array, "block 2 token head pair"] | None
+    rotation: Float[Array, "block 2 token head entry"] | None
     modulation: Float[Array, "block part #batch width"]
 
 
@@ -46,26 +48,57 @@ class Block(Precise):
         x: Float[Array, "batch token width"],
         skip: Float[Array, "batch token width"],
         modulation: Float[Array, "part #batch width"],
-        rotation: Float[Array, "2 token head pair"] | None,
+        rotation: Float[Array, "2 token head entry"] | None,
         dropout_keys: Key[Array, " batch"] | None,
     ) -> Float[Array, "batch token width"]:
         scale, shift, gate, skip_gate = modulation[:, :, None]
-        y = (1 + scale) * standardise(x) + shift
+        fused = partial(fuse, as_kernel=takes_kernels(self.precision))
+        x, y = fused(_modulate, x, 1 + scale, shift)
         y = y + self._attend(y, rotation)
-        y = self.contract(dropout(jax.nn.silu(self.expand(y)), self.config.dropout, dropout_keys))
-        x = (x + gate * y) * lax.rsqrt(1 + gate**2)
-        return (x + skip_gate * skip) * lax.rsqrt(1 + skip_gate**2)
+        hidden, rate = self.expand.operand(y), self.config.dropout
+        y = fused(partial(_activate, rate), hidden, Mask.of(hidden.values.shape, rate, dropout_keys), sums_rows=False)
+        # Upstream gates and rescales twice, which comes to one weighted sum.
+        outer = lax.rsqrt(1 + skip_gate**2)
+        inner = lax.rsqrt(1 + gate**2) * outer
+        weights = inner, gate * inner, skip_gate * outer
+        return fused(_weighted_sum, (x, self.contract.operand(y), skip), weights, sums_rows=False)
 
     def _attend(
-        self, x: Float[Array, "batch token width"], rotation: Float[Array, "2 token head pair"] | None
+        self, x: Float[Array, "batch token width"], rotation: Float[Array, "2 token head entry"] | None
     ) -> Float[Array, "batch token width"]:
-        heads = self.qkv(x).reshape(*x.shape[:2], 3 * self.config.heads, -1)
-        query, key, value = jnp.split(heads, 3, axis=2)
-        if self.config.qk_norm:
-            query, key = rms_normalise(query), rms_normalise(key)
-        if rotation is not None:
-            query, key = rotate(query, *rotation[:, None]), rotate(key, *rotation[:, None])
+        width = x.shape[-1] // self.config.heads
+        heads = fuse(
+            partial(_prepare_heads, self.config.qk_norm),
+            self.qkv.operand(x, 3, self.config.heads, width, in_parts=True),
+            None if rotation is None else tuple(rotation[:, :, None]),
+            # A kernel pads other widths, which would part the halves that rotate together.
+            as_kernel=takes_kernels(self.precision) and width.bit_count() == 1,
+            along=-5,
+            parts=-3,
+        )
+        query, key, value = (part[:, :, 0] for part in heads)
         return self.output(attend(query, key, value, self.precision).reshape(x.shape))
+
+
+def _modulate(x: Array, scale: Array, shift: Array) -> tuple[Array, Narrow]:
+    return x, Narrow(scale * standardise(x) + shift)
+
+
+def _prepare_heads(normalise: bool, heads: list[Array], rotation: tuple[Array, Array] | None) -> tuple[Narrow, ...]:
+    query, key, value = heads
+    if normalise:
+        query, key = rms_normalise(query), rms_normalise(key)
+    if rotation is not None:
+        query, key = rotate(query, *rotation), rotate(key, *rotation)
+    return Narrow(query), Narrow(key), Narrow(value)
+
+
+def _activate(rate: float, x: Array, mask: Mask | None) -> Narrow:
+    return Narrow(jax.nn.silu(x) if mask is None else mask.apply(jax.nn.silu(x), rate))
+
+
+def _weighted_sum(terms: tuple[Array, ...], weights: tuple[Array, ...]) -> Array:
+    return reduce(jnp.add, map(jnp.multiply, terms, weights))
 
 
 class LabelModulation(nnx.Module):
@@ -131,7 +164,7 @@ class Transformer(nnx.Module):
         if self.rotary is not None:
             angles = jnp.einsum("ta,bap->btp", coordinates, self.rotary[...], precision=lax.Precision.HIGHEST)
             angles = rearrange(angles, "block token (head pair) -> block token head pair", head=self.config.heads)
-            rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+            rotation = rotation_table(angles).swapaxes(0, 1)
         return Tables(positions, rotation, self.label(label, level))  # type: ignore[operator]
 
     def __call__(
@@ -152,5 +185,6 @@ class Transformer(nnx.Module):
             return block(x, skip, modulation, rotation, keys)
 
         modulation = tables.modulation + self.noise(noise_embedding)
-        x = scan_blocks(apply, skip + tables.positions[None], (self.blocks, modulation, tables.rotation, dropout_keys))
+        per_block = self.blocks, modulation, tables.rotation, dropout_keys
+        x = scan_blocks(apply, skip + tables.positions[None], per_block, self.blocks.precision)
         return unfold(self.project(x).reshape(*patches.shape[:-1], -1), self.config.patch)

@@ -13,16 +13,21 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxretro.backbones.poseidon.config import PoseidonConfig
+from jaxretro.backbones.poseidon.gelu import gelu
 from jaxretro.backbones.poseidon.norm import Affine, LeadTime, TimeNorm
 from jaxretro.backbones.poseidon.windows import Windows
 from jaxretro.layers.attention import attend_with_bias
-from jaxretro.layers.linear import Linear
+from jaxretro.layers.fusion import Narrow, Operand, fuse
+from jaxretro.layers.linear import Linear, side_by_side
 from jaxretro.layers.norms import standardise
-from jaxretro.layers.precision import Precise
+from jaxretro.layers.precision import Precise, takes_kernels
+from jaxretro.layers.rows import row_sum
 from jaxretro.layers.stack import scan_blocks, stack
 from jaxretro.noise import Modulation
 
 Tokens = Float[Array, "batch token width"]
+#: The residual stream, and the same as products take it.
+Stream = tuple[Tokens, Tokens]
 
 _POSITION_WIDTH = 512
 
@@ -30,6 +35,7 @@ _POSITION_WIDTH = 512
 class BlockTables(NamedTuple):
     """What does not depend on the state. In a stage, each has a leading block axis."""
 
+    qkv: Linear
     position_bias: Array
     temperature: Array
     attention_norm: Affine
@@ -65,35 +71,40 @@ class Block(Precise):
     def tables(self, lead_time: LeadTime) -> BlockTables:
         by_offset = self.position_output(jax.nn.relu(self.position_hidden(jnp.asarray(self.windows.offsets()))))
         return BlockTables(
+            side_by_side(self.query, self.key, self.value),
             self.windows.by_pair(16 * jax.nn.sigmoid(by_offset)),
             jnp.exp(jnp.minimum(self.log_temperature[...], math.log(100))),
             self.attention_norm.at(lead_time),
             self.mlp_norm.at(lead_time),
         )
 
-    def __call__(self, x: Tokens, tables: BlockTables, steering: Steering) -> Tokens:
-        y, (attention_gate, mlp_gate) = x, steering.keep[:, :, None, None]
+    def __call__(self, stream: Stream, tables: BlockTables, steering: Steering) -> Stream:
+        (x, y), (attention_gate, mlp_gate) = stream, steering.keep[:, :, None, None]
+        fused = partial(fuse, as_kernel=takes_kernels(self.precision))
         if steering.modulation is not None:
             scale, shift, gate = steering.modulation[:, :, None]
-            y = (1 - steering.replaces) * x + (steering.replaces + scale) * standardise(x) + shift
+            x, y = fused(_modulate, x, 1 - steering.replaces, steering.replaces + scale, shift)
             mlp_gate = mlp_gate * (1 + gate)
-        x = x + attention_gate * tables.attention_norm.normalise(
-            self._attend(y, tables, steering.shifted), self.epsilon
-        )
-        y = self.contract(jax.nn.gelu(self.expand(x), approximate=False))
-        return x + mlp_gate * tables.mlp_norm.normalise(y, self.epsilon)
+        add = partial(fused, partial(_add_normalised, self.epsilon))
+        x, y = add(x, self._attend(y, tables, steering.shifted), tables.attention_norm.gated(attention_gate))
+        hidden = fused(gelu, self.expand.operand(y), sums_rows=False)
+        return add(x, self.contract.operand(hidden), tables.mlp_norm.gated(mlp_gate))
 
-    def _attend(self, x: Tokens, tables: BlockTables, shifted: Int[Array, ""]) -> Tokens:
-        x, sizes = self.windows.gather(x, shifted), {"t": self.windows.size**2, "h": self.heads}
-        query, key, value = (
-            rearrange(layer(x), "b (n t) (h w) -> b n h t w", **sizes) for layer in (self.query, self.key, self.value)
+    def _attend(self, x: Tokens, tables: BlockTables, shifted: Int[Array, ""]) -> Operand:
+        x = self.windows.gather(x, shifted)
+        heads = fuse(
+            _prepare_heads,
+            tables.qkv.operand(x, 3, self.heads, -1, in_parts=True),
+            tables.temperature[:, None],
+            as_kernel=takes_kernels(self.precision),
+            along=-4,
+            parts=-3,
         )
-        query = _unit(query) * tables.temperature[None, None, :, None, None]
-        bias = tables.position_bias[None] + self.windows.mask(shifted)[:, None]
-        mixed = rearrange(
-            attend_with_bias(query, _unit(key), value, bias, self.precision), "b n h t w -> b (n t) (h w)"
-        )
-        return self.output(self.windows.scatter(mixed, shifted))
+        # Each window's heads count as further heads, since their masks differ.
+        query, key, value = (rearrange(y, "b (t n) 1 h w -> b t (n h) w", t=self.windows.size**2) for y in heads)
+        bias = rearrange(tables.position_bias[None] + self.windows.mask(shifted)[:, None], "n h t s -> (n h) t s")
+        mixed = attend_with_bias(query, key, value, bias, self.precision).reshape(x.shape)
+        return self.output.operand(self.windows.scatter(mixed, shifted))
 
 
 class Stage(nnx.Module):
@@ -120,10 +131,26 @@ class Stage(nnx.Module):
             replaces=jnp.asarray(np.isin(order, self.noise.chosen) & (self.noise_form == "paper"), jnp.float32),
             keep=keep,
         )
-        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), x, (self.blocks, tables, steering))
+        precision = self.blocks.precision
+        stream = x, x.astype(jnp.bfloat16) if takes_kernels(precision) else x
+        per_block = self.blocks, tables, steering
+        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), stream, per_block, precision)[0]
+
+
+def _modulate(x: Array, kept: Array, scale: Array, shift: Array) -> tuple[Array, Narrow]:
+    return x, Narrow(kept * x + scale * standardise(x) + shift)
+
+
+def _add_normalised(epsilon: float, x: Array, branch: Array, norm: Affine) -> tuple[Array, Narrow]:
+    x = x + standardise(branch, epsilon) * norm.gain + norm.offset
+    return x, Narrow(x)
+
+
+def _prepare_heads(heads: list[Array], temperature: Array) -> tuple[Narrow, ...]:
+    return Narrow(_unit(heads[0]) * temperature), Narrow(_unit(heads[1])), Narrow(heads[2])
 
 
 def _unit(x: Array) -> Array:
     """The floor comes before the root, so that padding's zero keys have a finite gradient."""
     rows = x.reshape(-1, x.shape[-1])
-    return (rows * lax.rsqrt(jnp.maximum((rows**2).sum(axis=-1, keepdims=True), 1e-24))).reshape(x.shape)
+    return (rows * lax.rsqrt(jnp.maximum(row_sum(rows**2), 1e-24))).reshape(x.shape)

@@ -20,6 +20,10 @@ class Affine(NamedTuple):
     def normalise(self, x: Float[Array, "batch token width"], eps: float = 1e-5) -> Float[Array, "batch token width"]:
         return standardise(x, eps) * self.gain[:, None] + self.offset[:, None]
 
+    def gated(self, gate: Float[Array, "#batch 1 #width"]) -> "Affine":
+        """With an axis for the tokens."""
+        return Affine(gate * self.gain[:, None], gate * self.offset[:, None])
+
 
 class TimeNorm(nnx.Module):
     def __init__(self, width: int, conditioned: bool) -> None:

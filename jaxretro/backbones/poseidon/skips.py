@@ -11,10 +11,12 @@ from jaxtyping import Array, Float
 
 from jaxretro.backbones.poseidon.blocks import Tokens
 from jaxretro.backbones.poseidon.config import PoseidonConfig
+from jaxretro.backbones.poseidon.gelu import gelu
 from jaxretro.backbones.poseidon.norm import Affine, LeadTime, TimeNorm
 from jaxretro.backbones.poseidon.windows import band_selector
+from jaxretro.layers.fusion import fuse
 from jaxretro.layers.linear import Linear, uniform
-from jaxretro.layers.precision import Precise, lax_precision
+from jaxretro.layers.precision import Precise, lax_precision, takes_kernels
 from jaxretro.layers.stack import scan_blocks, stack
 
 _TAPS = 7
@@ -42,7 +44,8 @@ class ConvNext(Precise):
     def __call__(self, x: Tokens, tables: SkipTables) -> Tokens:
         bands, norm = tables
         y = self._filter(x, bands) + self.filter_bias[...][None, None]
-        y = self.contract(jax.nn.gelu(self.expand(norm.normalise(y, self.epsilon)), approximate=False))
+        hidden = self.expand.operand(norm.normalise(y, self.epsilon))
+        y = self.contract(fuse(gelu, hidden, as_kernel=takes_kernels(self.precision), sums_rows=False))
         return x + self.scale[...][None, None] * y
 
     def _filter(self, x: Tokens, bands: Float[Array, "width tap side side"]) -> Tokens:
@@ -64,4 +67,4 @@ class Skip(nnx.Module):
     def __call__(self, x: Tokens, tables: SkipTables | None) -> Tokens:
         if self.blocks is None:
             return x
-        return scan_blocks(lambda x, inputs: inputs[0](x, inputs[1]), x, (self.blocks, tables))
+        return scan_blocks(lambda x, inputs: inputs[0](x, inputs[1]), x, (self.blocks, tables), self.blocks.precision)

@@ -28,16 +28,21 @@ class Windows:
         return self.side <= self.most
 
     def gather(self, x: Float[Array, "batch token width"], shifted: Int[Array, ""]) -> Float[Array, "batch _ width"]:
-        """Pads with zeros, shifts and puts the tokens window by window, all in one pass."""
+        """Pads with zeros, shifts, and orders the tokens by their place in a window, then by window."""
         if self.is_whole:
             return x
-        return jnp.take(x, jnp.asarray(self._sources())[shifted], axis=1, fill_value=0, unique_indices=True)
+        grid = jnp.pad(
+            x.reshape(len(x), self.side, self.side, -1), [(0, 0), *[(0, self._padded - self.side)] * 2, (0, 0)]
+        )
+        grid = jnp.where(shifted, jnp.roll(grid, -(self.size // 2), (1, 2)), grid)
+        return rearrange(grid, "n (i a) (j b) w -> n (a b i j) w", a=self.size, b=self.size)
 
     def scatter(self, x: Float[Array, "batch _ width"], shifted: Int[Array, ""]) -> Float[Array, "batch token width"]:
         if self.is_whole:
             return x
-        places = np.argsort(self._sources(), axis=1)[:, : self.side**2]
-        return jnp.take(x, jnp.asarray(places)[shifted], axis=1, mode="clip", unique_indices=True)
+        grid = rearrange(x, "n (a b i j) w -> n (i a) (j b) w", a=self.size, b=self.size, i=self._padded // self.size)
+        grid = jnp.where(shifted, jnp.roll(grid, self.size // 2, (1, 2)), grid)
+        return grid[:, : self.side, : self.side].reshape(len(x), self.side**2, -1)
 
     def mask(self, shifted: Int[Array, ""]) -> Float[Array, "window token token"]:
         """Keeps tokens apart that the shift has brought together from opposite edges."""
@@ -62,12 +67,6 @@ class Windows:
     @property
     def _padded(self) -> int:
         return -(-self.side // self.size) * self.size
-
-    def _sources(self) -> Int[np.ndarray, "2 place"]:
-        """The token at each place, unshifted and shifted. Padding has numbers past the last token."""
-        real = np.pad(np.ones((self.side, self.side), bool), (0, self._padded - self.side))
-        numbers = np.argsort(np.argsort(~real.ravel(), kind="stable")).reshape(real.shape)
-        return np.stack([self._by_window(np.roll(numbers, -shift, (0, 1))).ravel() for shift in (0, self.size // 2)])
 
     def _by_window(self, grid: np.ndarray) -> np.ndarray:
         return rearrange(grid, "(i a) (j b) -> (i j) (a b)", a=self.size, b=self.size)

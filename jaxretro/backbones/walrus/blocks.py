@@ -1,6 +1,7 @@
 """A block: attention along time at each token, then attention and a feed-forward layer within each frame."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,17 +12,23 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxretro.backbones.walrus.config import WalrusConfig
-from jaxretro.backbones.walrus.norm import normalise_over_space
-from jaxretro.layers.attention import attend, attend_briefly
+from jaxretro.backbones.walrus.norm import inverse_norm
+from jaxretro.layers.attention import attend, attend_briefly, attend_to_each
+from jaxretro.layers.cudnn import HEAD_MULTIPLE
+from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.positions import rotate
-from jaxretro.layers.precision import Precise
+from jaxretro.layers.precision import Precise, Precision, takes_kernels
 
 Tokens = Float[Array, "batch member frame token width"]
 KeptTokens = Float[Array, "batch member kept token width"]
 
+Norms = tuple[LayerNorm, LayerNorm]
+
 _LAG_ROWS = 32
+# A kernel holds every frame of a token in registers.
+_KERNEL_FRAMES = 8
 # Upstream starts each branch near zero by drawing its last layer this much smaller than usual.
 _QUIET = {"scale": math.sqrt(6 / 5) * 1e-6, "bias_scale": 1e-6}
 
@@ -33,17 +40,19 @@ class Steering(NamedTuple):
     shift: Array
     gate: Array
 
-    def modulate(self, x: Array, norm_scale: Array) -> Array:
-        scale = (1 + self.scale) * norm_scale[None, None, None]
-        return normalise_over_space(x) * scale[..., None, :] + self.shift[..., None, :]
+    def modulate(self, x: Array, norm_scale: Array, precision: Precision) -> tuple[Array, Array]:
+        """`x` itself, to go on with, and the branch's input."""
+        scale = inverse_norm(x) * ((1 + self.scale) * norm_scale[None, None, None])[..., None, :]
+        return fuse(_scale, x, scale, self.shift[..., None, :], as_kernel=takes_kernels(precision), sums_rows=False)
 
     def from_frame(self, first: int) -> "Steering":
         return Steering(*(part if part.shape[2] == 1 else part[:, :, first:] for part in self))
 
 
-class TimeMixing(nnx.Module):
+class TimeMixing(Precise):
     def __init__(self, config: WalrusConfig, rngs: nnx.Rngs) -> None:
         self.heads, self.causal = config.time_heads or config.heads, config.causal
+        self.precision = "float32"
         self.norm_scale = nnx.Param(jnp.ones(config.width))
         self.qkv = Linear(config.width, 3 * config.width, rngs)
         self.query_norm = LayerNorm(config.width // self.heads)
@@ -54,20 +63,26 @@ class TimeMixing(nnx.Module):
     def __call__(self, x: Tokens, steering: Steering, first: int) -> KeptTokens:
         """Gives the frames from `first` on. Earlier ones serve only as keys and values."""
         frames, _, width = x.shape[2:]
-        y = steering.modulate(x, self.norm_scale[...])
-
-        def project(y: Array, part: int) -> Array:
-            projected = self.qkv(y, slice(part * width, (part + 1) * width))
-            return rearrange(projected, "b m frame token (head w) -> (b m) frame token head w", head=self.heads)
-
-        query, key, value = self.query_norm(project(y[:, :, first:], 0)), self.key_norm(project(y, 1)), project(y, 2)
-        lags = np.arange(first, frames)[:, None] - np.arange(frames)
-        bias = self.lag_bias[...][_lag_rows(lags, self.causal)]
-        mixed = attend_briefly(
-            query, key, value, jnp.where(lags[..., None] < 0, -jnp.inf, bias) if self.causal else bias
+        x, y = steering.modulate(x, self.norm_scale[...], self.precision)
+        y = rearrange(y, "batch member ... -> (batch member) ...")
+        query, key, value = (
+            self.qkv.operand(y[:, start:], self.heads, -1, columns=slice(at * width, (at + 1) * width), in_parts=True)
+            for at, start in enumerate([first, 0, 0])
         )
+        lags = np.arange(first, frames)[:, None] - np.arange(frames)
+        if takes_kernels(self.precision) and frames <= _KERNEL_FRAMES:
+            least = 0 if self.causal else lags.min()
+            bias = Operand(self._bias(np.arange(least, frames))[:, None, :, None], in_parts=True)
+            attention, norms = partial(_attend_along_time, lags - least), (self.query_norm, self.key_norm)
+            mixed = fuse(attention, query, key, value, norms, bias, as_kernel=True, along=-3, parts=-4)
+        else:
+            masked = jnp.where(self.causal & (lags[..., None] < 0), -jnp.inf, self._bias(lags))
+            mixed = attend_briefly(self.query_norm(query.total()), self.key_norm(key.total()), value.total(), masked)
         x = x[:, :, first:]
         return x + steering.from_frame(first).gate[..., None, :] * self.output(mixed.reshape(x.shape))
+
+    def _bias(self, lags: Int[np.ndarray, "*lag"]) -> Float[Array, "*lag head"]:
+        return self.lag_bias[...][_lag_rows(lags, self.causal)]
 
 
 class SpaceMixing(Precise):
@@ -81,16 +96,17 @@ class SpaceMixing(Precise):
         self.output = Linear(config.width, config.width, rngs, bias=False, **_QUIET)  # type: ignore[arg-type]
         self.contract = Linear(self.hidden, config.width, rngs, **_QUIET)  # type: ignore[arg-type]
 
-    def __call__(self, x: Tokens, steering: Steering, rotation: Float[Array, "2 #batch token pair"]) -> Tokens:
-        y = steering.modulate(x, self.norm_scale[...])
-        stops = np.cumsum([self.hidden] * 2 + [x.shape[-1]] * 3).tolist()
-        signal, gate, *qkv = (self.expand(y, slice(*span)) for span in zip([0, *stops], stops, strict=False))
-        query, key, value = (part.reshape(*x.shape[:-1], self.heads, -1) for part in qkv)
-        cos, sin = rotation[:, :, None, None, :, None]
-        query, key = (rotate(part, cos, sin, adjacent=True) for part in (self.query_norm(query), self.key_norm(key)))
-        query, key, value = (part.reshape(-1, *part.shape[3:]) for part in (query, key, value))
-        mixed = attend(query, key, value, self.precision)
-        branch = self.output(mixed.reshape(x.shape)) + self.contract(signal * jax.nn.silu(gate))
+    def __call__(self, x: Tokens, steering: Steering, rotation: Float[Array, "2 #batch token entry"]) -> Tokens:
+        (x, y), width = steering.modulate(x, self.norm_scale[...], self.precision), x.shape[-1] // self.heads
+        fused = partial(fuse, as_kernel=takes_kernels(self.precision))
+        halves = self.expand.operand(y, 2, -1, columns=slice(2 * self.hidden), in_parts=True)
+        hidden = fused(_gate, halves, along=-3, parts=-2, sums_rows=False)[..., 0, :]
+        heads = self.expand.operand(y, 3, self.heads, -1, columns=slice(2 * self.hidden, None), in_parts=True)
+        turn = tuple(rotation[:, :, None, None, :, None, None])
+        heads = fused(_prepare_heads, heads, (self.query_norm, self.key_norm), turn, along=-4, parts=-3)
+        query, key, value = (rearrange(part, "... t 1 h w -> (...) t h w") for part in heads)
+        mixed = attend(query, key, value, self.precision, width)
+        branch = self.output(mixed.reshape(x.shape)) + self.contract(hidden)
         return x + steering.gate[..., None, :] * branch
 
 
@@ -100,12 +116,36 @@ class Block(nnx.Module):
         self.space = SpaceMixing(config, rngs)
 
     def __call__(
-        self, x: Tokens, time: Steering, space: Steering, rotation: Float[Array, "2 #batch token pair"], first: int = 0
+        self, x: Tokens, time: Steering, space: Steering, rotation: Float[Array, "2 #batch token entry"], first: int = 0
     ) -> KeptTokens:
         return self.space(self.time(x, time, first), space.from_frame(first), rotation)
 
 
-def _lag_rows(lags: Int[np.ndarray, "kept frame"], causal: bool) -> Int[np.ndarray, "kept frame"]:
+def _attend_along_time(
+    rows: np.ndarray, queries: list[Array], keys: list[Array], values: list[Array], norms: Norms, bias: list[Array]
+) -> Narrow:
+    """`rows` has each pair of frames' entry in `bias`, or a negative number if the pair is masked."""
+
+    def offset(step: int, source: int) -> Array | None:
+        return bias[rows[step, source]] if rows[step, source] >= 0 else None
+
+    return Narrow(attend_to_each(list(map(norms[0], queries)), list(map(norms[1], keys)), values, offset))
+
+
+def _scale(x: Array, scale: Array, shift: Array) -> tuple[Array, Narrow]:
+    return x, Narrow(x * scale + shift)
+
+
+def _gate(halves: list[Array]) -> Narrow:
+    return Narrow(halves[0] * jax.nn.silu(halves[1]))
+
+
+def _prepare_heads(heads: list[Array], norms: Norms, rotation: tuple[Array, Array]) -> tuple[Narrow, ...]:
+    query, key = (rotate(norm(part), *rotation, adjacent=True) for norm, part in zip(norms, heads, strict=False))
+    return tuple(Narrow(part, HEAD_MULTIPLE) for part in (query, key, heads[2]))
+
+
+def _lag_rows(lags: Int[np.ndarray, "*lag"], causal: bool) -> Int[np.ndarray, "*lag"]:
     """T5's buckets: a row for each short lag, then wider ones up to 32. Future frames, if seen, take the upper half."""
     rows = _LAG_ROWS if causal else _LAG_ROWS // 2
     distance, exact = np.abs(lags), rows // 2

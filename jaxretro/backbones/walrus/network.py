@@ -17,8 +17,9 @@ from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.ends import Decoder, Encoder, Ends
 from jaxretro.backbones.walrus.layout import Layout
 from jaxretro.layers.chunks import map_frames
+from jaxretro.layers.positions import rotation_table
 from jaxretro.layers.precision import Precise
-from jaxretro.layers.stack import rematerialised, scan_blocks, stack
+from jaxretro.layers.stack import keeps_operands, rematerialised, scan_blocks, stack
 from jaxretro.members import member_keys
 from jaxretro.noise import Modulation
 
@@ -29,7 +30,7 @@ class Tables(NamedTuple):
     layout: Layout
     encoder: Encoder
     decoder: Decoder
-    rotation: Float[Array, "block 2 *tokens pair"]
+    rotation: Float[Array, "block 2 *tokens entry"]
 
 
 class Network(Precise):
@@ -82,8 +83,12 @@ class Network(Precise):
         )
         if self.blocks is not None:
             leading = jax.tree.map(lambda array: array[:-1], per_block)
-            tokens = scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1]), tokens, (self.blocks, leading))
+            tokens = scan_blocks(
+                lambda x, inputs: inputs[0](x, *inputs[1]), tokens, (self.blocks, leading), self.precision
+            )
         last, inputs = jax.tree.map(lambda array: array[-1], (self.last_block, per_block))
+        if keeps_operands(self.precision):
+            return last(tokens, *inputs, first)
         return rematerialised(lambda x, block, inputs: block(x, *inputs, first))(tokens, last, inputs)
 
     def debed(
@@ -96,7 +101,7 @@ class Network(Precise):
         fields = jax.vmap(geometry.crop, (0, None, 0))(padded, layout.axes, rolls)
         return fields.reshape(*tokens.shape[:3], *layout.grid, -1)
 
-    def _rotation(self, layout: Layout) -> Float[Array, "block 2 *tokens pair"]:
+    def _rotation(self, layout: Layout) -> Float[Array, "block 2 *tokens entry"]:
         """Each of the three slots turns its own pairs of a head, and the remaining pairs stay."""
         blocks, (rows, count) = self.config.blocks, self.frequencies.shape
         frequencies = jnp.broadcast_to(self.frequencies[...].reshape(blocks, rows // blocks, count), (blocks, 3, count))
@@ -105,7 +110,7 @@ class Network(Precise):
         positions = np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1).astype(np.float32)
         angles = (frequencies[:, None] * positions.reshape(1, -1, 3, 1)).reshape(blocks, positions.size // 3, 3 * count)
         angles = jnp.pad(angles, [(0, 0), (0, 0), (0, self.config.width // self.config.heads // 2 - 3 * count)])
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1).reshape(blocks, 2, *layout.tokens, -1)
+        return rotation_table(angles, adjacent=True).swapaxes(0, 1).reshape(blocks, 2, *layout.tokens, -1)
 
     def _draw_paths(self, keys: Key[Array, " batch"] | None, members: int, frames: int) -> tuple[Array, Array]:
         """Drop path's factors, `(block, batch, member, frame)`. As upstream, members share those of the time branch."""
@@ -129,11 +134,11 @@ def _steering(modulation: Modulation, embedding: Array | None, keep: Array) -> S
     return Steering(scale, shift, (1 + gate) * keep[..., None])
 
 
-def _roll_rotation(tables: Tables, rolls: Array | None) -> Float[Array, "block 2 batch token pair"]:
+def _roll_rotation(tables: Tables, rolls: Array | None) -> Float[Array, "block 2 batch token entry"]:
     """Upstream rolls the tokens before each block. Only the rotary table knows their order, so we roll that back."""
     periodic = [index for index, axis in enumerate(tables.layout.axes) if axis.periodic]
     if rolls is None or not periodic:
-        return rearrange(tables.rotation, "block two ... pair -> block two 1 (...) pair")
+        return rearrange(tables.rotation, "block two ... entry -> block two 1 (...) entry")
     tokens = np.array(tables.layout.tokens, ndmin=3)[..., periodic]
     totals = jnp.cumsum(rolls[..., periodic] % tokens, axis=1)
 
@@ -141,4 +146,4 @@ def _roll_rotation(tables: Tables, rolls: Array | None) -> Float[Array, "block 2
         return jnp.roll(table, -total, [1 + index for index in periodic])
 
     rolled = jax.vmap(jax.vmap(roll), (None, 0))(tables.rotation, totals)
-    return rearrange(rolled, "batch block two ... pair -> block two batch (...) pair")
+    return rearrange(rolled, "batch block two ... entry -> block two batch (...) entry")

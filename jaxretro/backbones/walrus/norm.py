@@ -9,4 +9,8 @@ _EPSILON = 2.0**-23
 
 def normalise_over_space(x: Float[Array, "*batch point channel"]) -> Float[Array, "*batch point channel"]:
     """Divides each channel of each frame by its own root mean square. Despite upstream's name, there are no groups."""
-    return x * lax.rsqrt((x**2).mean(axis=-2, keepdims=True) + _EPSILON)
+    return x * inverse_norm(x)
+
+
+def inverse_norm(x: Float[Array, "*batch point channel"]) -> Float[Array, "*batch 1 channel"]:
+    return lax.rsqrt((x**2).mean(axis=-2, keepdims=True) + _EPSILON)

@@ -1,0 +1,26 @@
+"""Sums along the last axis that are also right inside a kernel, whose tiles pad that axis to a power of two."""
+
+from contextvars import ContextVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+#: Set while a kernel is traced.
+TRUE_WIDTH: ContextVar[int | None] = ContextVar("true_width", default=None)
+
+
+def in_kernel() -> bool:
+    return TRUE_WIDTH.get() is not None
+
+
+def row_width(x: Float[Array, "*row width"]) -> int:
+    return TRUE_WIDTH.get() or x.shape[-1]
+
+
+def row_sum(x: Float[Array, "*row width"]) -> Float[Array, "*row 1"]:
+    return cleared_past(row_width(x), x).sum(axis=-1, keepdims=True)
+
+
+def cleared_past(width: int, x: Float[Array, "*row lane"]) -> Float[Array, "*row lane"]:
+    return x if width >= x.shape[-1] else jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) < width, x, 0)
