@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
+from jaxretro.compilation import jit_with_options
 from jaxretro.errors import InputError
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.hoisting import hoisted
@@ -172,7 +173,7 @@ def _calls(sim: Simulator, frames: int) -> int:
     return -(-frames // sim.frames_per_call)
 
 
-@partial(jax.jit, static_argnames=("members", "steps", "mesh"))
+@partial(jit_with_options, static_argnames=("members", "steps", "mesh"))
 def _rollout(
     sim: Simulator, history: Observation, key: Array, noise: PyTree, members: int, steps: int, mesh: Mesh | None
 ) -> Array:
@@ -197,7 +198,7 @@ def _start_apart(sim: Simulator, history: Observation, perturbations: Array) -> 
     return None, jax.lax.map(start, perturbations)
 
 
-@partial(jax.jit, static_argnames=("steps", "mesh", "apart"))
+@partial(jit_with_options, static_argnames=("steps", "mesh", "apart"))
 def _continue(
     sim: Simulator,
     context: PyTree,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from jaxretro.compilation import OPTIONS
 from jaxretro.data.windows import Batch
 from jaxretro.layers.precision import Precision
 from jaxretro.simulator import Simulator
@@ -19,7 +20,7 @@ TOLERANCE = 0.01
 def choose_precision(sim: Simulator, loss: Loss, batches: Iterable[Batch]) -> Precision:
     """`mixed` if it keeps the loss within 1% of float32's. In a slow flow the signal is a small difference between
     frames, which bfloat16 can erase."""
-    measure = jax.jit(loss)
+    measure = jax.jit(loss, compiler_options=OPTIONS)
     losses = []
     for index, batch in enumerate(batches):
         keys = jax.random.split(jax.random.key(index), len(jax.tree.leaves(batch)[0]))

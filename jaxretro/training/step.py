@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, Key, PyTree
 
+from jaxretro.compilation import OPTIONS
 from jaxretro.layers.precision import on_cpu
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
@@ -71,8 +72,12 @@ class Trainer:
         self.state_shapes = self._placed(jax.eval_shape(self._fresh_state, trained))
         self._shardings = jax.tree.map(lambda like: like.sharding, self.state_shapes)
         replicated = NamedSharding(mesh, P())
-        self.compiled_step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, replicated))
-        self._compiled_loss = jax.jit(self._mean_loss, static_argnums=0, out_shardings=replicated)
+        self.compiled_step = jax.jit(
+            self._step, compiler_options=OPTIONS, donate_argnums=0, out_shardings=(self._shardings, replicated)
+        )
+        self._compiled_loss = jax.jit(
+            self._mean_loss, compiler_options=OPTIONS, static_argnums=0, out_shardings=replicated
+        )
         self._largest = jax.jit(jnp.max, out_shardings=replicated)
 
     @cached_property
