@@ -31,7 +31,7 @@ def attend(
 ) -> Float[Array, "batch token head _"]:
     """Heads may come with zeros past their `width`."""
     width = width or query.shape[-1]
-    if cudnn.applies(precision, width):
+    if cudnn.applies(precision, key.shape[1], width):
         return cudnn.attend(query, key, value, 1 / math.sqrt(width))[..., :width]
     heads = [rearrange(x.astype(jnp.float32), "b t h w -> (b h) t w") for x in (query, key, value)]
     most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
@@ -48,7 +48,7 @@ def attend_with_bias(
 ) -> Float[Array, "batch token head width"]:
     """With unscaled scores. These stay in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
     _, tokens, _, width = query.shape
-    if cudnn.applies(precision, width) and tokens % 2 == 0:
+    if cudnn.applies(precision, tokens, width) and tokens % 2 == 0:  # it takes a bias at even lengths only
         return cudnn.attend_with_bias(query, key, value, bias)[..., :width]
     heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
     most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size

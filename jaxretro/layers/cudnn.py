@@ -16,8 +16,8 @@ HEAD_MULTIPLE = 8
 _WIDEST = 128
 
 
-def applies(precision: Precision, width: int) -> bool:
-    return takes_kernels(precision) and width <= _WIDEST and not on_cpu()
+def applies(precision: Precision, tokens: int, width: int) -> bool:
+    return takes_kernels(precision) and tokens > 1 and width <= _WIDEST and not on_cpu()
 
 
 def attend(
