@@ -214,6 +214,8 @@ def _continue(
 
     def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
         sim, context, key, noise, first_call = shared
+        if mesh is not None:  # so that their gradients are summed over the devices, which no custom rule does
+            sim, context = jax.lax.pcast((sim, context), MEMBERS, to="varying")
 
         def together(members: int, state: PyTree) -> tuple[PyTree, Array]:
             return _advance(sim, context, key, noise, first_call, steps, members, state)

@@ -128,6 +128,8 @@ def pretend_cudnn(monkeypatch):
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
         monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", lambda _: True)
+        if jax.__version_info__ >= (0, 11):
+            monkeypatch.setattr("jax._src.pallas.triton.gpu_info.get_device_kind", lambda: "NVIDIA H100")
 
 
 def merged(values, changes):

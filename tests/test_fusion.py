@@ -1,20 +1,31 @@
 """The GPU's kernels. A CPU interprets the fused steps, and can only lower cuDNN's attention."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import relative_error, seeded, small_model
+from helpers import as_vector, relative_error, seeded, small_model
 
 import jaxretro
+from jaxretro.backbones.lola import TransformerConfig
+from jaxretro.backbones.lola import transformer as lola
+from jaxretro.backbones.poseidon import PoseidonConfig
+from jaxretro.backbones.poseidon.blocks import Stage
 from jaxretro.backbones.poseidon.gelu import gelu
+from jaxretro.backbones.walrus import WalrusConfig
+from jaxretro.backbones.walrus import blocks as walrus
 from jaxretro.layers.attention import attend_with_bias
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.hoisting import hoisted
 from jaxretro.layers.norms import standardise
 from jaxretro.layers.positions import rotate
+from jaxretro.layers.precision import set_precision
 from jaxretro.training.plan import make_plan
+from jaxretro.weights import shapes_built_by
 
+KEY = jax.random.key(0)
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
 
 
@@ -60,13 +71,47 @@ def test_a_kernel_and_its_gradient_equal_the_plain_function(step, shapes, monkey
         assert relative_error(fused, plain) < 1e-5
 
 
+def walrus_block():
+    config = WalrusConfig(width=24, heads=2, time_heads=4, causal=False, hidden=20)
+    steering = walrus.Steering(*(seeded(part, 1, 2, 2, 24) / 3 for part in "abc"))
+    arguments = seeded("x", 1, 2, 2, 37, 24), steering, steering, seeded("rotation", 2, 1, 37, 12)
+    return partial(walrus.Block, config), walrus.Block.__call__, arguments
+
+
+def lola_block():
+    config, keys = TransformerConfig(width=24, heads=3, dropout=0.2, patch=(1, 1, 1)), jax.random.split(KEY, 3)
+    arguments = *seeded("x", 2, 3, 37, 24), seeded("modulation", 4, 3, 24) / 3, seeded("rotation", 2, 37, 3, 8)
+    return partial(lola.Block, config), partial(lola.Block.__call__, dropout_keys=keys), arguments
+
+
+def poseidon_stage():
+    def apply(stage, x, lead_time):
+        return stage(x, stage.tables(lead_time), None, jnp.ones((2, 2, 1)))
+
+    config = PoseidonConfig(size=28, width=12, depths=(2,), heads=(2,), skips=(0,), window=4)
+    return partial(Stage, config, 0, False), apply, (seeded("x", 3, 49, 12), seeded("lead time", 3))
+
+
+@pytest.mark.parametrize("case", [walrus_block, lola_block, poseidon_stage])
+def test_a_blocks_gradients_by_kernels_are_close_to_float32(case, monkeypatch):
+    monkeypatch.setattr("jaxretro.layers.precision._has_recent_gpu", lambda: True)
+    build, apply, arguments = case()
+    block = jax.tree.map_with_path(lambda path, x: seeded(str(path), *x.shape) / 4, shapes_built_by(build))
+    gradient = jax.jit(jax.grad(lambda inputs: jnp.sin(apply(*inputs) / 4).sum()))
+    mixed, exact = (gradient((set_precision(block, each), *arguments)) for each in ("mixed", "highest"))
+    # Some are zero but for rounding, such as that of the keys' bias.
+    floor = 1e-3 * np.linalg.norm(as_vector(exact))
+    for ours, expected in zip(jax.tree.leaves(mixed), jax.tree.leaves(exact), strict=True):
+        assert np.linalg.norm(ours - expected) < 3e-2 * max(np.linalg.norm(expected), floor)
+
+
 def test_a_narrow_result_is_bfloat16_with_zeros_as_padding():
     x = seeded("x", 5, 68)
     result = fuse(lambda x: Narrow(x + 1, multiple=8), x, as_kernel=True)
     np.testing.assert_array_equal(result, np.pad(x + 1, [(0, 0), (0, 4)]).astype(jnp.bfloat16))
 
 
-@pytest.mark.parametrize("family", ["lola", "walrus", "poseidon"])
+@pytest.mark.parametrize("family", ["lola", *(pytest.param(name, marks=needs_gpu) for name in ("walrus", "poseidon"))])
 def test_a_mixed_rollout_by_kernels_is_close_to_float32(probabilistic, family, monkeypatch):
     monkeypatch.setattr("jaxretro.layers.precision._has_recent_gpu", lambda: True)
     *sims, data = mixed_and_exact(probabilistic, family)

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 from jaxretro.layers.tiles import Tiles, Tiling
-
-# A kernel's offsets have 32 bits.
-_MOST_VALUES = 2**30
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +57,7 @@ def fuse(
         as_kernel: otherwise XLA compiles the function with what is around it, and `Narrow` means nothing.
         along: a long axis along which the small operands are constant, counted from the end.
         parts: the axis of the operands that come `in_parts`, counted from the end. The others have length 1 there.
-        sums_rows: whether the function uses `row_sum`.
+        sums_rows: whether the function uses `row_sum`, or pads a result.
     """
     wrapped = jax.tree.map(lambda x: x if _is_operand(x) else Operand(x), operands, is_leaf=_is_operand)
     arrays, tree = jax.tree.flatten(wrapped)
@@ -73,13 +71,16 @@ def fuse(
         multiples[:] = [each.multiple if isinstance(each, Narrow) else None for each in results]
         return [jax.tree.leaves(each.values if isinstance(each, Narrow) else each) for each in results]
 
-    if as_kernel and arrays[0].size < _MOST_VALUES:
+    if as_kernel:
         # A leading axis of one stands in for `parts` where there is none.
         arrays, parts = _varying_alike([x[None] for x in arrays]), parts or -rank - 1
         program = jax.make_jaxpr(partial(_whole, flat, parts))(arrays).jaxpr
         outputs = [_output(var, program.invars, each) for var, each in zip(program.outvars, multiples, strict=True)]
-        shape = (*arrays[0].shape[:parts], 1, *arrays[0].shape[parts + 1 :])
+        shape = _one_part(arrays[0].shape, parts)
         widest = max(each.shape[-1] for each in outputs if not isinstance(each, int))
+        # A kernel would not fail on either, but go out of bounds.
+        assert np.broadcast_shapes(shape, *(_one_part(x.shape, parts) for x in arrays)) == shape
+        assert sums_rows or widest == shape[-1]
         tiling = Tiling.of(shape, parts, along, widest if sums_rows else None, sum(x.shape[parts] for x in arrays))
         name = getattr(function, "func", function).__name__.strip("_<>")
         results = [x[0] for x in _kernel(flat, outputs, tiling, name)(arrays)]
@@ -102,6 +103,10 @@ def _argument(operand: Operand) -> Array | list[Array]:
 def _whole(flat: Callable[[Tiles], Tiles], parts: int | None, arrays: Sequence[Array]) -> list[Array]:
     tiles = [[x] if parts is None or x.shape[parts] == 1 else jnp.split(x, x.shape[parts], parts) for x in arrays]
     return [each[0] if len(each) == 1 else jnp.concatenate(each, parts) for each in flat(tiles)]
+
+
+def _one_part(shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    return (*shape[:parts], 1, *shape[parts + 1 :])
 
 
 def _varying_alike(arrays: list[Array]) -> list[Array]:

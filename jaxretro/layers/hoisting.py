@@ -13,7 +13,7 @@ def hoisted(body: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     program, known = closed.jaxpr, set(closed.jaxpr.constvars)
     now, later = [], []
     for step in program.eqns:
-        fixed = all(isinstance(var, Literal) or var in known for var in step.invars)
+        fixed = not step.effects and all(isinstance(var, Literal) or var in known for var in step.invars)
         # A broadcast costs nothing where it is used, and memory anywhere else.
         if fixed and _size(step.outvars) <= _size(step.invars):
             known.update(step.outvars)

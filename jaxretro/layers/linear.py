@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -73,12 +74,15 @@ class Linear(Product):
 
 
 def side_by_side(*layers: Linear) -> Linear:
-    """One layer with the outputs of all, in the type that its product takes."""
+    """One layer with the outputs of all, or one stack of such layers."""
     joined = nnx.clone(layers[0])
     kernel = jnp.concatenate([layer.kernel[...] for layer in layers], axis=-1)
-    biases = [jnp.zeros(layer.kernel.shape[-1]) if layer.bias is None else layer.bias[...] for layer in layers]
-    joined.kernel = nnx.Param(kernel.astype(jnp.bfloat16) if joined.is_bfloat16 and not on_cpu() else kernel)
-    joined.bias = nnx.data(nnx.Param(jnp.concatenate(biases)))
+    biases = [
+        np.zeros(np.delete(layer.kernel.shape, -2), np.float32) if layer.bias is None else layer.bias[...]
+        for layer in layers
+    ]
+    joined.kernel = nnx.Param(kernel.astype(jnp.bfloat16) if joined.is_bfloat16 else kernel)
+    joined.bias = nnx.data(nnx.Param(jnp.concatenate(biases, axis=-1)))
     return joined
 
 

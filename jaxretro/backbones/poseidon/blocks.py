@@ -22,12 +22,12 @@ from jaxretro.layers.linear import Linear, side_by_side
 from jaxretro.layers.norms import standardise
 from jaxretro.layers.precision import Precise, takes_kernels
 from jaxretro.layers.rows import row_sum
-from jaxretro.layers.stack import scan_blocks, stack
+from jaxretro.layers.stack import keeps_operands, scan_blocks, stack
 from jaxretro.noise import Modulation
 
 Tokens = Float[Array, "batch token width"]
-#: The residual stream, and the same as products take it.
-Stream = tuple[Tokens, Tokens]
+#: The residual stream; and between unrolled blocks, its copy in bfloat16.
+Stream = tuple[Tokens, Tokens | None]
 
 _POSITION_WIDTH = 512
 
@@ -35,7 +35,6 @@ _POSITION_WIDTH = 512
 class BlockTables(NamedTuple):
     """What does not depend on the state. In a stage, each has a leading block axis."""
 
-    qkv: Linear
     position_bias: Array
     temperature: Array
     attention_norm: Affine
@@ -43,12 +42,16 @@ class BlockTables(NamedTuple):
 
 
 class Steering(NamedTuple):
-    """What differs between a stage's blocks besides weights. `replaces` is 1 where Algorithm 5's pre-norm applies."""
+    """What else differs between a stage's blocks.
+
+    `replaces` is 1 where Algorithm 5's pre-norm applies. `qkv`, if given, stands in for a block's three layers.
+    """
 
     shifted: Array
     modulation: Array | None
     replaces: Array
     keep: Array
+    qkv: Linear | None = None
 
 
 class Block(Precise):
@@ -71,7 +74,6 @@ class Block(Precise):
     def tables(self, lead_time: LeadTime) -> BlockTables:
         by_offset = self.position_output(jax.nn.relu(self.position_hidden(jnp.asarray(self.windows.offsets()))))
         return BlockTables(
-            side_by_side(self.query, self.key, self.value),
             self.windows.by_pair(16 * jax.nn.sigmoid(by_offset)),
             jnp.exp(jnp.minimum(self.log_temperature[...], math.log(100))),
             self.attention_norm.at(lead_time),
@@ -79,22 +81,28 @@ class Block(Precise):
         )
 
     def __call__(self, stream: Stream, tables: BlockTables, steering: Steering) -> Stream:
-        (x, y), (attention_gate, mlp_gate) = stream, steering.keep[:, :, None, None]
+        (x, copy), (attention_gate, mlp_gate) = stream, steering.keep[:, :, None, None]
+        y = x if copy is None else copy
         fused = partial(fuse, as_kernel=takes_kernels(self.precision))
         if steering.modulation is not None:
             scale, shift, gate = steering.modulation[:, :, None]
             x, y = fused(_modulate, x, 1 - steering.replaces, steering.replaces + scale, shift)
             mlp_gate = mlp_gate * (1 + gate)
         add = partial(fused, partial(_add_normalised, self.epsilon))
-        x, y = add(x, self._attend(y, tables, steering.shifted), tables.attention_norm.gated(attention_gate))
+        x, y = add(
+            x, self._attend(y, tables, steering.shifted, steering.qkv), tables.attention_norm.gated(attention_gate)
+        )
         hidden = fused(gelu, self.expand.operand(y), sums_rows=False)
-        return add(x, self.contract.operand(hidden), tables.mlp_norm.gated(mlp_gate))
+        x, y = add(x, self.contract.operand(hidden), tables.mlp_norm.gated(mlp_gate))
+        return x, None if copy is None else y
 
-    def _attend(self, x: Tokens, tables: BlockTables, shifted: Int[Array, ""]) -> Operand:
+    def _attend(self, x: Tokens, tables: BlockTables, shifted: Int[Array, ""], qkv: Linear | None = None) -> Operand:
         x = self.windows.gather(x, shifted)
         heads = fuse(
             _prepare_heads,
-            tables.qkv.operand(x, 3, self.heads, -1, in_parts=True),
+            [layer.operand(x, 1, self.heads, -1) for layer in (self.query, self.key, self.value)]
+            if qkv is None
+            else qkv.operand(x, 3, self.heads, -1, in_parts=True),
             tables.temperature[:, None],
             as_kernel=takes_kernels(self.precision),
             along=-4,
@@ -124,17 +132,16 @@ class Stage(nnx.Module):
         keep: Float[Array, "block 2 #batch"],
     ) -> Tokens:
         """`keep` holds drop path's factor for each branch."""
-        order = np.arange(self.depth)
+        order, blocks, unrolled = np.arange(self.depth), self.blocks, keeps_operands(self.blocks.precision)
         steering = Steering(
             shifted=jnp.asarray((order[::-1] if self.in_decoder else order) % 2),
             modulation=self.noise(embedding) if self.noise.chosen else None,
             replaces=jnp.asarray(np.isin(order, self.noise.chosen) & (self.noise_form == "paper"), jnp.float32),
             keep=keep,
+            qkv=side_by_side(blocks.query, blocks.key, blocks.value) if unrolled else None,
         )
-        precision = self.blocks.precision
-        stream = x, x.astype(jnp.bfloat16) if takes_kernels(precision) else x
-        per_block = self.blocks, tables, steering
-        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), stream, per_block, precision)[0]
+        stream, per_block = (x, x.astype(jnp.bfloat16) if unrolled else None), (blocks, tables, steering)
+        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), stream, per_block, blocks.precision)[0]
 
 
 def _modulate(x: Array, kept: Array, scale: Array, shift: Array) -> tuple[Array, Narrow]:
