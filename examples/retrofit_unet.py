@@ -26,11 +26,12 @@ class UNetSimulator(jaxretro.Simulator):
 
 def main(out, steps=300):
     arrays = {"train": drifting_waves(64, seed=0), "test": drifting_waves(16, seed=1)}
-    jaxretro.write_well(f"{out}/data", arrays, names=["height"], boundaries=["periodic", "periodic"])
+    names = ["height"]  # in the order of the arrays' channels, which a dataset need not keep
+    jaxretro.write_well(f"{out}/data", arrays, names=names, boundaries=["periodic", "periodic"])
     train, test = (jaxretro.open_well(f"{out}/data", split) for split in arrays)
 
-    binding = jaxretro.Binding(channels=[jaxretro.Channel(name="height")])  # with the mean= and std= it was trained on
-    base = UNetSimulator(pretrained(arrays["train"], steps), binding)
+    binding = jaxretro.standardising_binding(train, names=names)
+    base = UNetSimulator(pretrained(binding.normalise(arrays["train"]), steps), binding)
     sim = jaxretro.retrofit(base, key=jax.random.key(0))
     sim = jaxretro.train(sim, train, {"steps": steps, "batch": 8, "backbone_rate": 1e-3, "noise_rate": 1e-2})
     jaxretro.save(sim, f"{out}/retrofitted")

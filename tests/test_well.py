@@ -12,7 +12,7 @@ from helpers import DATA, Extrapolator, random_walks
 from the_well.data import WellDataset
 from the_well.data.normalization import ZScoreNormalization
 
-from jaxretro import InputError, Trajectory, open_well, write_well
+from jaxretro import InputError, Trajectory, open_well, standardising_binding, write_well
 from jaxretro.data.batches import batches
 from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
@@ -324,6 +324,21 @@ def test_trajectories_are_written_with_all_that_describes_them(tmp_path):
             assert (written.names, written.boundaries) == (given.names, given.boundaries)
             for part in ("fields", "scalars", "varying_scalars", *(("time", "coordinates") if name == "copy" else ())):
                 np.testing.assert_equal(getattr(written, part), getattr(given, part))
+
+
+def test_a_binding_restores_the_order_that_a_dataset_changes(tmp_path, caplog):
+    array, names = np.random.default_rng(0).normal([1, 2, 3], size=(1, 3, 4, 4, 3)), ["v_x", "v_y", "p"]
+    write_well(tmp_path / "kept", array, names=["p", "v_x", "v_y"], boundaries=["wall", "wall"])
+    assert not caplog.text
+    write_well(tmp_path / "changed", array, names=names, boundaries=["wall", "wall"])
+    assert "The Well's order: p, v_x, v_y" in caplog.text
+    data = open_well(tmp_path / "changed", "train")
+    binding = standardising_binding(data, names=names)
+    expected = (array[0] - array.mean(axis=(0, 1, 2, 3))) / array.std(axis=(0, 1, 2, 3))
+    np.testing.assert_allclose(binding.normalise(binding.select(data[0])), expected, atol=1e-5)
+    for wrong in (["v_x", "q"], ["p", "p"], "p"):
+        with pytest.raises(InputError, match="different channels among p, v_x, v_y"):
+            standardising_binding(data, names=wrong)
 
 
 def test_a_memory_map_is_written_a_few_frames_at_a_time(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A user's own data, written as a Well dataset."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ from jaxretro.data.writer import add_statistics, chunk_path, new_well_file
 from jaxretro.errors import InputError, by, listing
 from jaxretro.files import require_free, staged
 from jaxretro.trajectory import Boundary, Trajectory
+
+log = logging.getLogger(__name__)
 
 #: Arrays of any kind that has a `shape` and slices.
 Split = Float[ArrayLike, "trajectory time *space channel"] | Sequence[Any]
@@ -72,6 +75,7 @@ def write_well(
         _check_trajectory(trajectory)
         _require_alike(first, trajectory)
     _check_names(name, first)
+    _warn_of_reordering(path, first)
 
     with staged(path) as draft:
         for split, trajectories in splits.items():
@@ -129,6 +133,17 @@ def _check_names(dataset: str, trajectory: Trajectory) -> None:
         raise InputError(f"{odd[0]!r} cannot be a name: it must be text, with no slash and no leading dot")
     if twice := {name for name in names if names.count(name) > 1} | {"time"} & set(trajectory.axes):
         raise InputError(f"{listing(sorted(twice))} would name two things in a file; rename one")
+
+
+def _warn_of_reordering(path: Path, trajectory: Trajectory) -> None:
+    for argument, names in {"names": trajectory.names or (), "constant_names": trajectory.constant_names or ()}.items():
+        places = sorted(_layout(names, trajectory).values(), key=np.ndim)
+        if (stored := tuple(names[index] for where in places for index in where.flat)) != names:
+            log.warning(
+                "%s will read back in The Well's order: %s. For a network that takes yours, list a Binding's channels "
+                "in it, or pass standardising_binding %s=%s",
+                *(path, listing(stored), argument, list(names)),
+            )
 
 
 def _fields(names: Sequence[str] | None, trajectory: Trajectory) -> list[tuple[str, int]]:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxretro.binding import Binding, Channel
 from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well_file import Field
-from jaxretro.errors import InputError
+from jaxretro.errors import InputError, listing
 from jaxretro.settings import parse, read_yaml
 from jaxretro.trajectory import Origin, Statistics, Trajectory
 
@@ -86,8 +86,19 @@ def completed(statistics: Statistics, data: Sequence[Trajectory]) -> Statistics:
     return {kind: values | statistics.get(kind, {}) for kind, values in compute_statistics(data).items()}
 
 
-def standardising_binding(data: Sequence[Trajectory]) -> Binding:
-    """A binding to all of the data's fields, which gives them and their changes mean 0 and variance 1."""
+def standardising_binding(
+    data: Sequence[Trajectory], *, names: Sequence[str] | None = None, constant_names: Sequence[str] | None = None
+) -> Binding:
+    """A binding which gives the data's fields and their changes mean 0 and variance 1.
+
+    Args:
+        data: the trajectories to take the scales from.
+        names: the channels in the network's order. By default all in the data's, which in a Well dataset is scalars,
+            vectors, tensors, whatever order they were written in.
+        constant_names: the same for the constant channels.
+    """
+    names = _chosen("names", names, data[0].names or ())
+    constant_names = _chosen("constant_names", constant_names, data[0].constant_names or ())
     statistics = training_statistics(data)
 
     def channel(name: str, suffixes: dict[str, str]) -> Channel:
@@ -98,9 +109,17 @@ def standardising_binding(data: Sequence[Trajectory]) -> Binding:
         return Channel(name=name, **moments)  # type: ignore[arg-type]
 
     return Binding(
-        channels=tuple(channel(name, {"": "", "delta_": "_delta"}) for name in data[0].names or ()),
-        constants=tuple(channel(name, {"": ""}) for name in data[0].constant_names or ()),
+        channels=tuple(channel(name, {"": "", "delta_": "_delta"}) for name in names),
+        constants=tuple(channel(name, {"": ""}) for name in constant_names),
     )
+
+
+def _chosen(argument: str, wanted: Sequence[str] | None, present: Sequence[str]) -> Sequence[str]:
+    if wanted is None:
+        return present
+    if isinstance(wanted, str) or len(set(wanted) & set(present)) < len(wanted):
+        raise InputError(f"{argument} must list different channels among {listing(present)}; got {wanted!r}")
+    return wanted
 
 
 def compute_statistics(data: Sequence[Trajectory]) -> Statistics:
