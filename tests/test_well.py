@@ -326,6 +326,19 @@ def test_trajectories_are_written_with_all_that_describes_them(tmp_path):
                 np.testing.assert_equal(getattr(written, part), getattr(given, part))
 
 
+def test_a_copy_keeps_its_datasets_name(tmp_path):
+    def written(folder, *datasets, **options):
+        data = [Trajectory(FLOW[0], names=["u"], boundaries="wall", dataset=name) for name in datasets]
+        write_well(tmp_path / folder, data, **options)
+        return open_well(tmp_path / folder, "train").name
+
+    assert written("copy", "shear_flow", "shear_flow") == "shear_flow"
+    assert written("unnamed", "") == "unnamed"
+    with pytest.raises(InputError, match="'a', 'b'; pass dataset_name="):
+        written("mixed", "a", "b")
+    assert written("mixed", "a", "b", dataset_name="both") == "both"
+
+
 def test_a_binding_restores_the_order_that_a_dataset_changes(tmp_path, caplog):
     array, names = np.random.default_rng(0).normal([1, 2, 3], size=(1, 3, 4, 4, 3)), ["v_x", "v_y", "p"]
     write_well(tmp_path / "kept", array, names=["p", "v_x", "v_y"], boundaries=["wall", "wall"])

@@ -58,7 +58,7 @@ def write_well(
         coordinates: the grid points of each space axis, by the axis's name; by default x, y and z count from 0.
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
-        dataset_name: the folder's name by default.
+        dataset_name: by default the one that the trajectories share; if they have none, the folder's name.
     """
     path = Path(path)
     require_free(path)
@@ -69,7 +69,7 @@ def write_well(
     splits = as_trajectories(given, description)
     if empty := [split for split, trajectories in splits.items() if not trajectories]:
         raise InputError(f"the {empty[0]} split has no trajectories; leave it out")
-    name = path.resolve().name.lstrip(".") if dataset_name is None else dataset_name
+    name = _default_name(path, splits) if dataset_name is None else dataset_name
     first = next(iter(splits.values()))[0]
     for trajectory in itertools.chain(*splits.values()):
         _check_trajectory(trajectory)
@@ -85,6 +85,16 @@ def write_well(
         if "train" in splits:
             add_statistics(draft)
         require_free(path)  # again, since writing takes a while
+
+
+def _default_name(path: Path, splits: Mapping[str, Sequence[Trajectory]]) -> str:
+    """Symmetries, rates and Walrus's transforms go by the name, so a copy must keep it."""
+    names = {trajectory.dataset.name for trajectory in itertools.chain(*splits.values())}
+    if len(names) > 1:
+        raise InputError(
+            f"the trajectories come from the datasets {listing(map(repr, sorted(names)))}; pass dataset_name="
+        )
+    return names.pop() or path.resolve().name.lstrip(".")
 
 
 def _check_trajectory(trajectory: Trajectory) -> None:
