@@ -1,8 +1,9 @@
 """The interface that rollout, training, evaluation and checkpoints are written against."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -94,20 +95,8 @@ class Simulator(Precise):
 
         By default, one `advance` from each window's history, with the rest of the window as its target.
         """
-        known, members = self.history_length, 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
-
-        def sample(window: Observation, noise: PyTree) -> Array:
-            context, state = self.encode(window._replace(fields=window.fields[:known]))
-            states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
-            return self.advance(context, states, noise)[1]
-
-        forecast, target = jax.vmap(sample, out_axes=1)(window, noise), self.window_latents(window)[:, known:]
-        if forecast.shape[2:] != target.shape[1:]:
-            raise InputError(
-                f"advance must give frames of shape {(members, *target.shape[1:])} (member, frame, ...) to fill a "
-                f"window of {self.window_length} after a history of {known}; got {(members, *forecast.shape[2:])}"
-            )
-        return Prediction(forecast, target, jnp.ones([1] * target.ndim))
+        members = 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
+        return predict_with(self, lambda *arguments: self.advance(*arguments)[1], window, noise, members)
 
     def decode(self, context: PyTree, frames: Float[Array, "frame *latent"]) -> Float[Array, "frame *space channel"]:
         """Turns frames from `advance` into physical fields, each on its own."""
@@ -144,11 +133,19 @@ class Simulator(Precise):
         return latents.reshape(*window.fields.shape[:2], *latents.shape[1:])
 
     def loss_units(self, context: PyTree, state: PyTree) -> tuple[Float[ArrayLike, "..."], float]:
-        """What multiplies the frames from `advance`, and then their loss, for it to be in the units of `predict`.
+        """What multiplies the frames, and then their loss, in the default `predict` and in unrolled steps.
 
-        The arguments are those from `encode`, and the first result broadcasts against `(frame, *latent)`.
+        A simulator with its own `predict` gives that one's units. The arguments are those from `encode`, and the first
+        result broadcasts against `(frame, *latent)`.
         """
         return 1.0, 1.0
+
+    def loss_weights(self, context: PyTree, target: Float[Array, "frame *latent"]) -> Float[ArrayLike, "..."]:
+        """The weights or mask of one window's true frames, in the default `predict` and in unrolled steps.
+
+        They broadcast against `target`, which has more frames in an unrolled step.
+        """
+        return 1.0
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Simulator":
         """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""
@@ -266,3 +263,40 @@ class Simulator(Precise):
     def with_precision(self, precision: Precision) -> Self:
         """A copy that computes in `float32`, `highest` or `mixed` precision, on the same weights."""
         return set_precision(self, precision)
+
+
+def overrides(sim: Simulator, method: str) -> bool:
+    return getattr(type(sim), method) is not getattr(Simulator, method)
+
+
+def predict_with(
+    sim: Simulator,
+    forecaster: Callable[[PyTree, PyTree, PyTree], Array],
+    window: Observation,
+    draws: PyTree,
+    members: int,
+) -> Prediction:
+    """Sets `forecaster(context, states, a sample's draws)` from each window's history against the rest of it."""
+    latents, known = sim.window_latents(window), sim.history_length
+    history = window if sim.encoder is None else Encoded(latents, *window[1:])
+
+    def sample(history: Observation, target: Array, draws: PyTree) -> tuple[Array, Array, Array, float]:
+        context, state = sim.encode(history._replace(fields=history.fields[:known]))
+        # A loop's state must vary over the same devices at the start as later, even if it starts as a constant.
+        everyone = partial(jnp.ones_like, target, bool)
+        states = jax.tree.map(lambda leaf: jnp.where(everyone((members, *leaf.shape)), leaf[None], leaf[None]), state)
+        forecast = forecaster(context, states, draws)
+        if overrides(sim, "decode") != overrides(sim, "to_latent"):
+            # One does not undo the other, so frames reach the target's units only by way of physical ones.
+            forecast = jax.vmap(lambda frames: sim.to_latent(sim.decode(context, frames)))(forecast)
+        if forecast.shape[1:] != target.shape:
+            raise InputError(
+                f"advance must give frames of shape {(members, *target.shape)} (member, frame, ...) to fill a "
+                f"window of {latents.shape[1]} after a history of {known}; got {forecast.shape}"
+            )
+        scale, factor = sim.loss_units(context, state)
+        scale = jnp.broadcast_to(scale, target.shape)
+        weights = jnp.array(sim.loss_weights(context, target), jnp.float32, ndmin=target.ndim)
+        return scale[None] * forecast, scale * target, weights, factor
+
+    return Prediction(*jax.vmap(sample, out_axes=(1, 0, 0, None))(history, latents[:, known:], draws))

@@ -74,6 +74,9 @@ class Extrapolator(jaxretro.Simulator):
         forecast = member(None)[None] if noise is None else jax.vmap(member, in_axes=1)(noise)
         return Prediction(forecast, frames[:, 2:], jnp.ones([1] * frames.ndim))
 
+    def loss_weights(self, context, target):
+        return 1.0
+
 
 def random_walks(count=4, frames=12, grid=(6,), names=("u",), seed=0):
     """Each frame adds one random number to the whole grid."""

@@ -9,6 +9,7 @@ from flax import nnx
 from helpers import Extrapolator, random_walks
 
 import jaxretro
+from jaxretro.training.plan import make_plan
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,3 +58,61 @@ def test_the_default_prediction_is_the_one_written_by_hand():
     longer = jaxretro.Observation(np.stack([walk[:4].fields for walk in random_walks(2)]), None)
     with pytest.raises(jaxretro.InputError, match="advance must give"):
         jax.eval_shape(lambda: jaxretro.Simulator.predict(sim, longer, noise, keys, True))
+
+
+class Persistence(jaxretro.Simulator):
+    def __init__(self):
+        binding = jaxretro.Binding(channels=[jaxretro.Channel(name="u", std=2.0)])
+        super().__init__(binding, history_length=1, frames_per_call=1, window_length=2)
+
+    def encode(self, history):
+        return None, self.binding.normalise(history.fields[-1])
+
+    def advance(self, context, state, noise):
+        return state, state[:, None]
+
+
+class Masked(Persistence):
+    def loss_weights(self, context, target):
+        return np.array([[1], [0]])
+
+
+class Rescaled(Persistence):
+    def encode(self, history):
+        return history.fields.max(), history.fields[-1] / history.fields.max()
+
+    def decode(self, context, frames):
+        return context * frames
+
+
+class InOwnUnits(Persistence):
+    def encode(self, history):
+        return None, self.to_latent(history.fields)[-1]
+
+    def to_latent(self, fields):
+        return fields / 100
+
+    def decode(self, context, frames):
+        return 100 * frames
+
+
+#: Two points, which rise by 2 and by 10 in each frame.
+RAMPS = [jaxretro.Trajectory(100 + np.outer(range(3), [2, 10])[..., None], names=["u"])]
+UNROLLED = {"steps": 2, "batch": 4, "unroll": 2}
+
+
+@pytest.mark.parametrize(("model", "error"), [(Persistence, 3), (Masked, 1), (Rescaled, 3), (InOwnUnits, 0.06)])
+def test_both_stages_keep_a_models_own_weights_and_units(model, error):
+    plan, keys = make_plan(model(), RAMPS, UNROLLED, None), jax.random.key(0)[None]
+    losses = jax.jit(lambda batches: [plan.loss(plan.sim, batch, keys)[0] for batch in batches])
+    np.testing.assert_allclose(losses([stage.windows.stack([0]) for stage in plan.stages]), [error, 1.5 * error], 1e-5)
+
+
+def test_an_own_predict_is_not_unrolled_without_its_weights(tmp_path):
+    class Halved(Persistence):
+        def predict(self, *arguments):
+            return super().predict(*arguments)._replace(weights=np.array([[[[1], [0]]]]))
+
+    with pytest.raises(jaxretro.InputError, match="Define `loss_weights`"):
+        jaxretro.train(Halved(), RAMPS, UNROLLED, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

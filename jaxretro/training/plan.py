@@ -18,6 +18,7 @@ from jaxretro.training.mesh import make_mesh, own_samples
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
+from jaxretro.training.unrolling import require_known_weights
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import Group, parameter_groups, require_plain
 
@@ -131,6 +132,7 @@ def make_plan(
     held_out = None if validation is None else Windows(adapted, validation)
     stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
     if config.unroll > 1:
+        require_known_weights(adapted)
         stages.append(Stage(range(config.single_steps, config.steps), windows.unrolled(config.unroll)))
         held_out = held_out and held_out.unrolled(config.unroll)
     kinds = [group.spans.trajectories[0] for group in windows.groups]

@@ -7,31 +7,24 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Key, PyTree
 
+from jaxretro.errors import InputError
 from jaxretro.layers.precision import on_cpu
-from jaxretro.simulator import Encoded, Observation, Prediction, Simulator
+from jaxretro.simulator import Observation, Prediction, Simulator, overrides, predict_with
 
 
 def predict_unrolled(sim: Simulator, window: Observation, keys: Key[Array, " batch"], members: int) -> Prediction:
-    """Forecasts the rest of each window from its history, as `rollout` does from that key, but decodes nothing."""
-    latents, known = sim.window_latents(window), sim.history_length
-    calls = (latents.shape[1] - known) // sim.frames_per_call
-    history = (
-        Observation(window.fields[:, :known], window.conditions)
-        if sim.encoder is None
-        else Encoded(latents[:, :known], window.conditions)
-    )
+    """Forecasts the rest of each window from its history, as `rollout` does from that key, in the loss's units."""
+    calls = (window.fields.shape[1] - sim.history_length) // sim.frames_per_call
+    return predict_with(sim, partial(_forecast, sim, members=members, calls=calls), window, keys, members)
 
-    def sample(history: Observation, target: Array, key: Array) -> tuple[Array, Array, float]:
-        context, state = sim.encode(history)
-        scale, factor = sim.loss_units(context, state)
-        scale = jnp.broadcast_to(scale, target.shape)
-        # A loop's state must vary over the same devices at the start as later, even if it starts as a constant.
-        everyone = partial(jnp.ones_like, target, bool)
-        states = jax.tree.map(lambda leaf: jnp.where(everyone((members, *leaf.shape)), leaf[None], leaf[None]), state)
-        return scale[None] * _forecast(sim, context, states, key, members, calls), scale * target, factor
 
-    forecast, target, factor = jax.vmap(sample, out_axes=(1, 0, None))(history, latents[:, known:], keys)
-    return Prediction(forecast, target, jnp.ones([1] * target.ndim), factor)
+def require_known_weights(sim: Simulator) -> None:
+    """Unrolled steps never call `predict`, so they would drop what a user's own does to the loss."""
+    if not type(sim).predict.__module__.startswith("jaxretro.") and not overrides(sim, "loss_weights"):
+        raise InputError(
+            f"{type(sim).__name__} has its own `predict`, whose masks and weights unrolled steps cannot see. Define "
+            "`loss_weights` to give them (1.0 for none) and `loss_units` for any scaling, or leave unroll out"
+        )
 
 
 def _forecast(
