@@ -14,7 +14,7 @@ from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relati
 from jaxretro import InputError, TrainConfig, Trajectory, load, retrofit, rollout, train
 from jaxretro.backbones import DiffusionConfig, as_denoiser
 from jaxretro.checkpoint import read_arrays, saved_steps
-from jaxretro.data.windows import Windows
+from jaxretro.data.windows import Unrolled, Windows
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
 from jaxretro.simulator import Encoded, Prediction
@@ -23,6 +23,7 @@ from jaxretro.training.estimate import count_flops
 from jaxretro.training.objectives import score, spectral_score
 from jaxretro.training.plan import make_plan
 from jaxretro.training.recipe import retrofit_config
+from jaxretro.training.step import Metrics, Trainer
 from jaxretro.training.unrolling import predict_unrolled
 from jaxretro.training.validation import validate
 from jaxretro.weights import named_arrays, with_arrays
@@ -163,6 +164,21 @@ def test_a_run_resumes_to_the_same_bits_on_either_side_of_the_switch(sim, run, t
     np.testing.assert_array_equal(as_vector(resumed), as_vector(trained))
     assert metrics(tmp_path, "step", "loss") == metrics(folder, "step", "loss")
     assert metrics(tmp_path, "network_calls") == [[2 * 4 * calls] for calls in (1, 2, 3, 4, 7, 10, 13, 16)]
+
+
+@pytest.mark.parametrize(("fitting", "done", "saved"), [(0, 0, []), (1, 4, [3, 4])])
+def test_an_unrolled_step_that_does_not_fit_loses_no_work(sim, tmp_path, monkeypatch, fitting, done, saved):
+    fits = iter([True] * fitting)
+
+    def step(self, state, batch):
+        if isinstance(batch, Unrolled) and not next(fits, False):
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        return state._replace(step=np.asarray(state.step) + 1), Metrics(1.0, 1.0, 1.0)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    with pytest.raises(MemoryError, match="accumulation"):
+        train(sim, random_walks(), RUN | {"save_every": 3}, out=tmp_path)
+    assert (len(metrics(tmp_path, "step")), saved_steps(tmp_path)) == (done, saved)
 
 
 def test_a_run_gives_and_validates_the_average_of_its_weights(sim, run):

@@ -75,9 +75,19 @@ class Ledger:
         self.settle()
         if self._skipped_in_a_row >= _MOST_SKIPPED_AT_THE_END:
             self._give_up()
+        self._save(snapshot)
+
+    def secure(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Saves the latest step now, ahead of one that may end the process, unless it was skipped."""
+        self.settle()
+        if not self._skipped_in_a_row:
+            self._save(snapshot)
+
+    def _save(self, snapshot: Callable[[], Snapshot]) -> None:
         if self.folder:
             if self._proposed and not self._skipped_in_a_row:
                 self.folder.save(self._proposed)
+            self._proposed = None
             self.folder.wait()
             if self.step > self.folder.step:
                 self.folder.save(snapshot())

@@ -95,6 +95,8 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     if cache and plan.wants_cache:
         plan.read_from(LatentCache(cache, plan.limited(sim)))
     trainer = plan.trainer(sim)
+    if done < config.single_steps < config.steps:
+        _rehearse(plan, trainer, sim)
     moments = folder.read_moments(trainer.state_shapes.moments) if folder and done else None
     state = trainer.initial_state(sim, done, moments)
     del moments
@@ -107,6 +109,14 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
         log.info("From step %d on, each window is unrolled over %d calls", config.single_steps + 1, config.unroll)
     state = _run(plan, trainer, state, ledger, range(done + 1, config.steps + 1))
     return with_arrays(sim, jax.tree.map(to_host, state.weights))
+
+
+def _rehearse(plan: Plan, trainer: Trainer, sim: Simulator) -> None:
+    """Takes each kind of unrolled step on a state that is thrown away: one that will not compile or fit fails now."""
+    log.info("Trying the unrolled step")
+    state = trainer.initial_state(sim)
+    for batch in plan.last_stage_batches():
+        state, _ = jax.block_until_ready(trainer.step(state, batch))
 
 
 def _precision(plan: Plan) -> Precision:
@@ -140,6 +150,8 @@ def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps:
                     best = ledger.add(step, metrics, validation, trainer.largest(stop.signal))
                 if (best or step % config.save_every == 0) and step < config.steps:
                     ledger.propose(lambda state=state: _snapshot(trainer, state))  # type: ignore[misc]
+                if step == config.single_steps < config.steps:  # the next one needs more memory
+                    ledger.secure(lambda state=state: _snapshot(trainer, state))  # type: ignore[misc]
                 ledger.settle(leaving=_STEPS_IN_FLIGHT)
                 progress.update(bar, completed=ledger.step, description=f"loss {ledger.loss:<9.4g}")
                 if ledger.signal:

@@ -98,6 +98,11 @@ class Plan:
             if shared := range(max(steps.start, stage.steps.start), min(steps.stop, stage.steps.stop)):
                 yield from self._own_batches(stage.windows, shared)
 
+    def last_stage_batches(self) -> Iterable[Batch]:
+        """One of each kind."""
+        windows = self.stages[-1].windows
+        return self._own_batches(windows, range(len(windows.groups)), in_turn=True)
+
     def validation_batches(self) -> Iterable[Batch]:
         if self.held_out is None:
             return ()
