@@ -53,6 +53,7 @@ def test_the_default_prediction_is_the_one_written_by_hand():
         jax.jit(cls.predict, static_argnums=4)(sim, window, noise, keys, True)
         for cls in (jaxretro.Simulator, Extrapolator)
     )
+    theirs = theirs._replace(weights=theirs.weights.repeat(2, axis=0))  # by default each window has its own
     for actual, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-6)
     longer = jaxretro.Observation(np.stack([walk[:4].fields for walk in random_walks(2)]), None)
