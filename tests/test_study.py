@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -55,6 +57,7 @@ def test_lolas_latent_model_and_its_denoiser_take_the_vector_field():
         (["recipes.ours.spectrl=1"], "did you mean spectral"),
         (["recipes.ours.steps=9"], "retrofit.steps"),
         (["recipes.base.ema=0.9"], "another row"),
+        (["recipes.x={members: 1}"], "at least 2"),
     ],
 )
 def test_the_script_refuses_bad_settings_before_any_work(tmp_path, monkeypatch, arguments, message):
@@ -105,6 +108,35 @@ def test_a_cell_runs_in_parts_and_repeats_nothing(tmp_path, monkeypatch, one_dev
         study("paper", changes=["data.grid=8"])
 
 
+def write_run(out, seed, row, scoring, crps=1, ssr=1, error=1):
+    scores = {"crps": [crps] * 8, "vrmse": [1] * 8, "ssr": [ssr] * 8, "spectral_error": [error] * 8}
+    (folder := Cell(seed, "kolmogorov", "lola").folder(out) / row).mkdir(parents=True)
+    (folder / "scores_test.json").write_text(json.dumps({"scoring": unparse(scoring), "rows": {row: scores}}))
+    return folder
+
+
+def test_the_table_flags_unequal_compute_but_not_the_rounding_of_steps(tmp_path):
+    config = cell_config(Cell(0, "kolmogorov", "lola"))
+
+    def table(seed, **rows):
+        for row, settings in rows.items():
+            write_yaml(write_run(tmp_path, seed, row, config.scoring) / "config.yaml", unparse(settings))
+        return write_table(tmp_path, "test", config.scoring).read_text()
+
+    ours, longer = config.changed(config.recipes["ours"]), dataclasses.replace(config.retrofit, steps=1000)
+    assert ours.network_calls() < config.retrofit.network_calls()
+    rows = {"base": config.base, "finetuned": matched_finetuning(config.retrofit), "paper": config.retrofit}
+    assert "unequal" not in table(0, **rows, ours=ours)
+    text = table(0, longer=longer)
+    assert re.findall(r"`(\w+)` \(\*\*unequal", text) == ["longer"]
+    assert "`finetuned` 9,600; `longer` 16,000" in text
+    assert "| all |  | met in 0 of 1 |" in text
+    text = table(1, paper=longer)
+    assert "`paper` 9,600 or 16,000" in text
+    assert "| lola | **unequal compute**: 0.0" in text
+    assert "| all |  | met in 0 of 0 |" in text
+
+
 def test_the_table_pairs_seeds_and_reports_misses(tmp_path):
     scoring = cell_config(Cell(0, "kolmogorov", "lola")).scoring
     # CRPS, spread-skill ratio and spectral error. Only the first seed has `ours`.
@@ -114,9 +146,7 @@ def test_the_table_pairs_seeds_and_reports_misses(tmp_path):
     ]
     for seed, rows in enumerate(seeds):
         for row, (crps, ssr, error) in rows.items():
-            scores = {"crps": [crps] * 8, "vrmse": [1] * 8, "ssr": [ssr] * 8, "spectral_error": [error] * 8}
-            (folder := Cell(seed, "kolmogorov", "lola").folder(tmp_path) / row).mkdir(parents=True)
-            (folder / "scores_test.json").write_text(json.dumps({"scoring": unparse(scoring), "rows": {row: scores}}))
+            write_run(tmp_path, seed, row, scoring, crps, ssr, error)
     lines = [line.split(" | ") for line in write_table(tmp_path, "test", scoring).read_text().splitlines()]
     rows = {line[0].strip("| `"): [cell.split(" [")[0] for cell in line[1:]] for line in lines}
     assert rows["kolmogorov"] == ["lola", "met: 40.0", "**missed**: -9.1", "**missed**: 3.0", "met: 1.00", "met: 75.0"]

@@ -14,7 +14,7 @@ from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.results import REFERENCES
 from jaxretro.settings import merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.training.composition import read_recipe
-from jaxretro.training.config import TrainConfig, at_equal_compute
+from jaxretro.training.config import TrainConfig, at_equal_compute, require_trainable_ensemble
 
 SEEDS = (0, 1, 2)
 BASE, FINETUNED, PAPER, OURS, DIFFUSION = "base", "finetuned", "paper", "ours", "diffusion"
@@ -102,6 +102,8 @@ def cell_config(cell: Cell, assignments: Sequence[str] = ()) -> CellConfig:
     if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *REFERENCES)]:
         raise InputError(f"a recipe cannot be named {taken[0]}, like another row")
     family_config(cell.family, config.model)
-    for changes in [*config.recipes.values(), *([config.diffusion.changes] if config.diffusion else [])]:
-        config.changed(changes)
+    for changes in config.recipes.values():
+        require_trainable_ensemble(config.changed(changes))
+    if config.diffusion:
+        config.changed(config.diffusion.changes)
     return config

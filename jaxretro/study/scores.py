@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -11,6 +12,8 @@ from jaxretro.evaluation.results import Evaluation
 from jaxretro.files import staged
 from jaxretro.settings import unparse
 from jaxretro.study.cells import ScoringConfig
+from jaxretro.training.config import TrainConfig
+from jaxretro.training.run_folder import read_record
 
 METRICS = ("crps", "vrmse", "ssr", "spectral_error")
 
@@ -30,6 +33,20 @@ def read_scores(run: Path, split: str, scoring: ScoringConfig) -> dict[str, Scor
     if stored.get("scoring") != unparse(scoring):
         return {}
     return {row: {metric: np.array(x) for metric, x in scores.items()} for row, scores in stored["rows"].items()}
+
+
+class Compute(NamedTuple):
+    """A run's network calls, and those of its last step. Steps are whole, so it may fall short of a budget by one."""
+
+    calls: int
+    step: int
+
+
+def read_compute(run: Path) -> Compute | None:
+    if not (record := read_record(run)):
+        return None
+    config = TrainConfig(**{key: record[key] for key in ("steps", "batch", "members", "unroll", "unroll_share")})
+    return Compute(config.network_calls(), config.network_calls() - config.network_calls(config.steps - 1))
 
 
 def _path(run: Path, split: str) -> Path:

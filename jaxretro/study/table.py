@@ -1,7 +1,7 @@
 """The results of all cells that a folder holds, as Markdown: the scores, and the goals met or missed."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jaxretro.evaluation.results import REFERENCES
 from jaxretro.files import staged
 from jaxretro.scores.bootstrap import Interval, bootstrap_improvement, bootstrap_median, percent_lower
 from jaxretro.study.cells import BASE, DIFFUSION, FINETUNED, OURS, PAPER, ScoringConfig, choose_cells
-from jaxretro.study.scores import METRICS, Scores, read_scores
+from jaxretro.study.scores import METRICS, Compute, Scores, read_compute, read_scores
 
 _PREFACE = """\
 # The study, on the {split} split
@@ -21,6 +21,7 @@ Small models on simulated data, with {members} members. A trajectory's score is 
 A figure is the median over trajectories, with a 95% bootstrap interval over those; it does not cover the choice of
 seeds, so the CRPS gain is also given for each. Gains are over `finetuned`, on the seeds that both rows have.
 """
+_UNEQUAL = "**unequal compute**"
 _COLUMNS = (
     "Model",
     "Seeds",
@@ -38,7 +39,13 @@ _COLUMNS = (
 class Results:
     """Of one family on one system, by row and seed."""
 
-    rows: dict[str, dict[int, Scores]]
+    rows: dict[str, dict[int, Scores]] = field(default_factory=dict)
+    #: Of each run of the rows that are trained from the base.
+    compute: dict[str, list[Compute]] = field(default_factory=dict)
+
+    def had_equal_compute(self, *rows: str) -> bool:
+        runs = [run for row in rows for run in self.compute.get(row, ())]
+        return all(other.calls < run.calls + run.step for run in runs for other in runs)
 
     def seeds(self, *rows: str) -> list[int]:
         """Those that all of these rows have."""
@@ -64,22 +71,25 @@ class Results:
 
 
 class Goal(NamedTuple):
+    """On the gain of `row` over another, or with no other on its median."""
+
     text: str
-    measure: Callable[[Results], Interval | None]
+    row: str
+    over: str | None
+    metric: str
     is_met: Callable[[float], bool]
     digits: str = ".1f"
 
+    def measure(self, results: Results) -> Interval | None:
+        return results.gain(self.row, self.over, self.metric) if self.over else results.median(self.row, self.metric)
+
 
 GOALS = (
-    Goal("`paper`: CRPS at least 20% below `finetuned`", lambda x: x.gain(PAPER, FINETUNED), lambda gain: gain >= 20),
-    Goal("`paper`: CRPS below `climatology`, %", lambda x: x.gain(PAPER, "climatology"), lambda gain: gain > 0),
-    Goal("`ours`: CRPS at least 5% below `paper`", lambda x: x.gain(OURS, PAPER), lambda gain: gain >= 5),
-    Goal("`ours`: spread-skill from 0.9 to 1.1", lambda x: x.median(OURS, "ssr"), lambda ssr: 0.9 <= ssr <= 1.1, ".2f"),
-    Goal(
-        "`ours`: spectral error at least 50% below `paper`",
-        lambda x: x.gain(OURS, PAPER, "spectral_error"),
-        lambda gain: gain >= 50,
-    ),
+    Goal("`paper`: CRPS at least 20% below `finetuned`", PAPER, FINETUNED, "crps", lambda gain: gain >= 20),
+    Goal("`paper`: CRPS below `climatology`, %", PAPER, "climatology", "crps", lambda gain: gain > 0),
+    Goal("`ours`: CRPS at least 5% below `paper`", OURS, PAPER, "crps", lambda gain: gain >= 5),
+    Goal("`ours`: spread-skill from 0.9 to 1.1", OURS, None, "ssr", lambda ssr: 0.9 <= ssr <= 1.1, ".2f"),
+    Goal("`ours`: spectral error at least 50% below `paper`", OURS, PAPER, "spectral_error", lambda gain: gain >= 50),
 )
 
 
@@ -88,6 +98,8 @@ def write_table(out: Path, split: str, scoring: ScoringConfig) -> Path:
     lines = [_PREFACE.format(split=split, members=scoring.members), "## Goals\n", *_goals(groups)]
     for (system, family), results in groups.items():
         lines += [f"\n## {family} on {system}\n", *_markdown(_COLUMNS, (_line(results, row) for row in results.rows))]
+        if not results.had_equal_compute(*results.compute):
+            lines.append(_compute_note(results))
     path = out / f"results_{split}.md"
     with staged(path) as draft:
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -97,12 +109,17 @@ def write_table(out: Path, split: str, scoring: ScoringConfig) -> Path:
 def gather(out: Path, split: str, scoring: ScoringConfig) -> dict[tuple[str, str], Results]:
     """By system and family, whichever run scored them."""
     seeds = {int(folder.name.removeprefix("seed_")) for folder in out.glob("*/*/seed_*[0-9]")}
-    groups: dict[tuple[str, str], dict[str, dict[int, Scores]]] = {}
+    groups: dict[tuple[str, str], Results] = {}
     for cell in sorted(choose_cells(sorted(seeds)), key=lambda cell: cell[1:]):
         for run in sorted(cell.folder(out).glob("*")):
             for row, scores in read_scores(run, split, scoring).items():
-                groups.setdefault(cell[1:], {}).setdefault(row, {})[cell.seed] = scores
-    return {key: Results({row: rows[row] for row in sorted(rows, key=_place)}) for key, rows in groups.items()}
+                results = groups.setdefault(cell[1:], Results())
+                results.rows.setdefault(row, {})[cell.seed] = scores
+                if row == run.name != BASE and (compute := read_compute(run)):
+                    results.compute.setdefault(row, []).append(compute)
+    return {
+        key: Results({row: x.rows[row] for row in sorted(x.rows, key=_place)}, x.compute) for key, x in groups.items()
+    }
 
 
 def _place(row: str) -> int:
@@ -112,11 +129,24 @@ def _place(row: str) -> int:
 
 
 def _line(results: Results, row: str) -> list[str]:
-    line = [f"`{row}`", str(len(results.seeds(row))), *(_figure(results.median(row, x), "#.3g") for x in METRICS)]
+    name = (
+        f"`{row}`"
+        if row not in results.compute or results.had_equal_compute(row, FINETUNED)
+        else f"`{row}` ({_UNEQUAL})"
+    )
+    line = [name, str(len(results.seeds(row))), *(_figure(results.median(row, x), "#.3g") for x in METRICS)]
     if row == FINETUNED:
         return [*line, "", "", ""]
     crps, vrmse = (_figure(results.gain(row, FINETUNED, metric), ".1f") for metric in ("crps", "vrmse"))
     return [*line, crps, ", ".join(f"{gain:.1f}" for gain in results.gains_by_seed(row, FINETUNED)), vrmse]
+
+
+def _compute_note(results: Results) -> str:
+    rows = (
+        f"`{row}` {' or '.join(f'{calls:,}' for calls in sorted({run.calls for run in runs}))}"
+        for row, runs in results.compute.items()
+    )
+    return f"\nThese runs had {_UNEQUAL}, so not all gains are a method's own. Network calls: {'; '.join(rows)}."
 
 
 def _goals(groups: dict[tuple[str, str], Results]) -> Iterator[str]:
@@ -126,6 +156,9 @@ def _goals(groups: dict[tuple[str, str], Results]) -> Iterator[str]:
         for index, goal in enumerate(GOALS):
             if (figure := goal.measure(results)) is None:
                 line.append("not run")
+                continue
+            if not results.had_equal_compute(goal.row, goal.over or goal.row):
+                line.append(f"{_UNEQUAL}: {_figure(figure, goal.digits)}")
                 continue
             is_met = goal.is_met(figure.median)
             met[index], measured[index] = met[index] + is_met, measured[index] + 1

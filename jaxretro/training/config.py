@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxretro.data.augmentation import Augment
+from jaxretro.errors import InputError
 from jaxretro.layers.limits import Remat
 from jaxretro.layers.precision import Precision
 from jaxretro.settings import Location, Seed, parse, settings
@@ -101,6 +102,17 @@ Config = TypeVar("Config", bound=TrainConfig)
 
 #: The settings that only an ensemble can take, at the values that turn them off.
 ENSEMBLE_SETTINGS: dict[str, Any] = {"spectral": 0.0, "fairness": 1.0, "noise_only": False}
+
+
+def require_trainable_ensemble(config: TrainConfig) -> None:
+    """Refuses what no model with a noise branch can train on."""
+    objective = config.objective or "crps"
+    if config.members == 1 and objective == "crps":
+        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    if objective != "crps" and (config.spectral or config.fairness != 1):
+        raise InputError(f"spectral and fairness change the CRPS, but the objective is {objective}")
+    if config.noise_only and not config.noise_rate:
+        raise InputError("noise_only with noise_rate=0 would train nothing")
 
 
 def at_equal_compute(config: Config) -> Config:

@@ -13,7 +13,13 @@ from jaxretro.data.latents import LatentCache
 from jaxretro.data.windows import Batch, Windows, window_length
 from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Encoded, Observation, Simulator
-from jaxretro.training.config import DEFAULT_MEMBERS, ENSEMBLE_SETTINGS, TrainConfig, as_config
+from jaxretro.training.config import (
+    DEFAULT_MEMBERS,
+    ENSEMBLE_SETTINGS,
+    TrainConfig,
+    as_config,
+    require_trainable_ensemble,
+)
 from jaxretro.training.mesh import make_mesh, own_samples
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
@@ -158,15 +164,11 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
         raise InputError("a diffusion model trains one member on its own loss; leave members and objective out")
     if members > 1 and not sim.is_probabilistic:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
-    if members == 1 and sim.is_probabilistic and objective == "crps":
-        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    if has_branch:
+        require_trainable_ensemble(config)
     if not has_branch and (asked := [key for key, off in ENSEMBLE_SETTINGS.items() if getattr(config, key) != off]):
         kind = "diffusion" if sim.is_probabilistic else "deterministic"
         raise InputError(f"only a model with a noise branch takes {listing(asked)}, and this is a {kind} model")
-    if objective != "crps" and (config.spectral or config.fairness != 1):
-        raise InputError(f"spectral and fairness change the CRPS, but the objective is {objective}")
-    if config.noise_only and not config.noise_rate:
-        raise InputError("noise_only with noise_rate=0 would train nothing")
     if config.unroll > 1 and (not sim.forecasts or (sim.is_probabilistic and not has_branch)):
         kind = (
             "a diffusion model trains on single denoising steps" if sim.forecasts else "this model makes no forecasts"
