@@ -9,6 +9,7 @@ import typer
 from helpers import seeded
 
 import jaxretro
+from jaxretro import converters
 from jaxretro.cli.commands import app
 from jaxretro.settings import shipped
 
@@ -60,3 +61,12 @@ def test_links_lead_to_files_and_headings():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], page
+
+
+def test_the_reference_lists_every_public_name_and_command():
+    python, commands = (
+        sorted(re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\| (`[^|]*)\|.*\]\(", table, re.MULTILINE))))
+        for table in PAGES["reference.md"].split("## Commands")
+    )
+    assert python == sorted([*jaxretro.__all__, *(f"converters.{name}" for name in converters.__all__)])
+    assert commands == sorted(typer.main.get_command(app).commands)
