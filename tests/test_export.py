@@ -265,6 +265,15 @@ def test_a_poseidon_deeper_than_upstreams_is_refused(tmp_path):
         export(sim, tmp_path, allow_differences=True)
 
 
+def test_losing_the_papers_norm_with_the_noise_is_a_difference(tmp_path):
+    export(small("poseidon", RAW, NoiseConfig()), tmp_path / "preserving", without_noise=True)
+    sim = small("poseidon", RAW, NoiseConfig(), noise_form="paper")
+    with pytest.raises(InputError, match=r"layer norm before attention.*--allow-differences"):
+        export(sim, tmp_path / "paper", without_noise=True)
+    export(sim, tmp_path / "paper", without_noise=True, allow_differences=True)
+    assert "noise_form=paper" in json.loads((tmp_path / "paper/jaxretro.json").read_text())["differences"][0]
+
+
 def test_a_diffusion_model_has_no_backbone_without_noise(tmp_path):
     with pytest.raises(InputError, match="no noise branch"):
         export(small("lola_diffusion"), tmp_path / "diffusion", without_noise=True)

@@ -13,7 +13,7 @@ from jaxretro import checkpoint
 from jaxretro.backbones import blank
 from jaxretro.converters.lola_export import plan_autoencoder, plan_lola
 from jaxretro.converters.plan import Plan
-from jaxretro.converters.poseidon_export import plan_poseidon
+from jaxretro.converters.poseidon_export import lost_with_the_noise, plan_poseidon
 from jaxretro.converters.record import RECORD, Record, read_record
 from jaxretro.converters.table import as_state_dict
 from jaxretro.converters.torch_writer import write_state_dict
@@ -57,9 +57,11 @@ def export(
     out = Path(out)
     _require_writable(out, overwrite)
     sim, read_arrays = _open(source)
+    lost = lost_with_the_noise(sim) if without_noise else []
     if without_noise:
         sim = _backbone(sim)
     plan = _PLANNERS[sim.family](sim, out.resolve())
+    plan.differences.extend(lost)
     if plan.differences and not allow_differences:
         raise InputError(
             f"upstream's code would not compute what this simulator does: {'; and '.join(plan.differences)}. "

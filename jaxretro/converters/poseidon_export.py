@@ -9,6 +9,7 @@ from jaxretro.converters.poseidon import CONFIG, RENAMED, WEIGHT_FILES
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.errors import InputError, by
 from jaxretro.settings import unparse
+from jaxretro.simulator import Simulator
 
 _MOST_LEVELS = 4
 
@@ -41,3 +42,12 @@ def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
         plan.model["residual"] = True
         plan.differences.append("this Poseidon adds its input to its output, which ScOT does only with conditioning")
     return plan
+
+
+def lost_with_the_noise(sim: Simulator) -> list[str]:
+    """The differences, besides the noise itself, that come of leaving the branch out."""
+    if not (isinstance(sim, Poseidon) and sim.is_probabilistic and sim.config.noise_form == "paper"):
+        return []
+    return [
+        "this Poseidon was tuned with noise_form=paper, whose layer norm before attention goes with the noise branch"
+    ]
