@@ -130,7 +130,11 @@ class Trajectory:
             raise InputError(f"fields must be (time, *space, channel) with 1 to 3 space axes; got {self.shape}")
         self._constant_fields = None if constant_fields is None else _as_float32(constant_fields)
         if self._constant_fields is not None and self._constant_fields.shape[:-1] != self.grid:
-            raise InputError(f"constant_fields has shape {self._constant_fields.shape}, but the grid is {self.grid}")
+            shape = self._constant_fields.shape
+            hint = "; to add the channel axis, use array[..., None]" if shape == self.grid else ""
+            raise InputError(
+                f"constant_fields has shape {shape}, but must be the grid, {self.grid}, and a channel axis{hint}"
+            )
         constants = 0 if self._constant_fields is None else self._constant_fields.shape[-1]
         self.names = _checked_names("names", names, self.shape[-1])
         self.constant_names = _checked_names("constant_names", constant_names, constants)
@@ -138,6 +142,8 @@ class Trajectory:
         self.scalars = {name: _as_float32(value) for name, value in (scalars or {}).items()}
         self.varying_scalars = {name: _as_float32(series) for name, series in (varying_scalars or {}).items()}
         self.time = None if time is None else _as_float32(time)
+        if not isinstance(coordinates, Mapping | None):
+            raise InputError("coordinates must give each axis's points by its name, such as {'x': x, 'y': y}")
         self.coordinates = dict(coordinates or {})
         self.dataset = Origin(dataset) if isinstance(dataset, str) else dataset
         self.source = source

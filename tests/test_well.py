@@ -286,7 +286,7 @@ def test_own_arrays_become_a_dataset_that_both_readers_open(tmp_path):
         names=names,
         boundaries=["periodic", ("wall", "open")],
         scalars={"Re": {"train": [1, 2, 3], "valid": 4, "test": [5, 6]}, "Pr": 0.5},
-        time=0.25,
+        time={"train": 0.25, "valid": np.arange(5) ** 2, "test": 2},
         constant_fields=depth,
         constant_names=["depth"],
         dataset_name="mine",
@@ -296,6 +296,7 @@ def test_own_arrays_become_a_dataset_that_both_readers_open(tmp_path):
     assert (window.dataset.name, window.scalars, list(window.time)) == ("mine", {"Re": 3, "Pr": 0.5}, [0.5, 0.75, 1])
     np.testing.assert_array_equal(item["boundary_conditions"], [[2, 2], [0, 1]])
     np.testing.assert_array_equal(window.constant_fields, depth.astype(np.float32))
+    assert [list(open_well(tmp_path, split)[0].time[:3]) for split in ("valid", "test")] == [[0, 1, 4], [0, 2, 4]]
     order = [names.index(name) for name in window.names]
     for split, arrays in {"train": train, "valid": train[:1].astype(jnp.bfloat16), "test": test}.items():
         for trajectory, array in zip(open_well(tmp_path, split), arrays, strict=True):
@@ -385,6 +386,9 @@ FLOW = np.ones((2, 3, 4, 5, 1))
         ({"train": FLOW, "test": FLOW}, {"scalars": {"k": [1, 2]}}, "by split"),
         (FLOW, {"time": 1e9 + np.arange(3)}, "time must rise"),
         (FLOW, {"coordinates": {"x": np.arange(5), "y": np.arange(4)}}, "4x5 grid"),
+        (FLOW, {"coordinates": [np.arange(4), np.arange(5)]}, "by its name"),
+        (FLOW, {"time": {"test": 1}}, "time is given for test"),
+        (FLOW, {"constant_fields": np.ones((4, 5)), "constant_names": ["mask"]}, "add the channel axis"),
         ({"val": FLOW}, {}, "train, valid, test"),
         ({"train": FLOW, "test": FLOW[:0]}, {}, "no trajectories"),
         ({"train": FLOW, "test": FLOW[:, :, 1:]}, {}, "grids differ"),

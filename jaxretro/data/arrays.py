@@ -10,6 +10,9 @@ from jaxtyping import ArrayLike, Float
 from jaxretro.errors import InputError, by, listing
 from jaxretro.trajectory import Stored, Trajectory
 
+#: The interval between frames, or each frame's time.
+Times = Float[ArrayLike, "*time"]
+
 
 @dataclass(frozen=True)
 class _Unread(Stored):
@@ -39,7 +42,7 @@ class Description:
     names: Sequence[str] | None
     boundaries: Sequence[Any] | None
     scalars: Mapping[str, Any]
-    time: Float[ArrayLike, "*time"] | None
+    time: Times | Mapping[str, Times] | None
     coordinates: Mapping[str, Float[np.ndarray, " _"]] | None
     constant_fields: Float[ArrayLike, "*space constant"] | None
     constant_names: Sequence[str] | None
@@ -47,9 +50,11 @@ class Description:
 
 def as_trajectories(splits: Mapping[str, Any], description: Description) -> dict[str, list[Trajectory]]:
     """Each split is one array, or a sequence of arrays or of trajectories."""
-    for name, values in description.scalars.items():
+    scalars = {f"the scalar {name}": values for name, values in description.scalars.items()}
+    for what, values in (scalars | {"time": description.time}).items():
         if isinstance(values, Mapping) and set(values) != set(splits):
-            raise InputError(f"the scalar {name} is given for {listing(values)}, but the splits are {listing(splits)}")
+            raise InputError(f"{what} is given for {listing(values)}, but the splits are {listing(splits)}")
+    for name, values in description.scalars.items():
         if not isinstance(values, Mapping) and np.ndim(values) and len(splits) > 1:
             raise InputError(f"give the scalar {name} as one number, or by split: {{'train': values, ...}}")
     return {split: _split(split, data, description) for split, data in splits.items()}
@@ -83,7 +88,7 @@ def _split(split: str, data: Any, description: Description) -> list[Trajectory]:
             scalars={name: values[index] for name, values in scalars.items()},
             constant_fields=description.constant_fields,
             constant_names=description.constant_names,
-            time=_times(description.time, fields.shape[0]),
+            time=_times(_of_split(description.time, split), fields.shape[0]),
             coordinates=description.coordinates,
             source=f"trajectory {index} of the {split} split",
         )
@@ -118,14 +123,18 @@ def _check_array(source: str, array: Any, leading: tuple[str, ...], description:
     )
 
 
+def _of_split(values: Any, split: str) -> Any:
+    return values[split] if isinstance(values, Mapping) else values
+
+
 def _per_trajectory(name: str, values: Any, split: str, count: int) -> Float[np.ndarray, " trajectory"]:
-    values = np.asarray(values[split] if isinstance(values, Mapping) else values)
+    values = np.asarray(_of_split(values, split))
     if values.shape not in ((), (count,)) or values.dtype.kind not in "biuf":
         raise InputError(f"the scalar {name} must be one number, or one for each of the {count} {split} trajectories")
     return np.broadcast_to(values, (count,))
 
 
-def _times(time: Float[ArrayLike, "*time"] | None, frames: int) -> Float[np.ndarray, " time"] | None:
+def _times(time: Times | None, frames: int) -> Float[np.ndarray, " time"] | None:
     if time is None:
         return None
     return np.asarray(time) if np.ndim(time) else np.asarray(time) * np.arange(frames)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxretro.components import components, find_tensors, lone_channels
-from jaxretro.data.arrays import Description, as_trajectories
+from jaxretro.data.arrays import Description, Times, as_trajectories
 from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well import SPLITS
 from jaxretro.data.writer import add_statistics, chunk_path, new_well_file
@@ -38,7 +38,7 @@ def write_well(
     names: Sequence[str] | None = None,
     boundaries: Sequence[Any] | None = None,
     scalars: Mapping[str, Any] | None = None,
-    time: Float[ArrayLike, "*time"] | None = None,
+    time: Times | Mapping[str, Times] | None = None,
     coordinates: Mapping[str, Float[np.ndarray, " _"]] | None = None,
     constant_fields: Float[ArrayLike, "*space constant"] | None = None,
     constant_names: Sequence[str] | None = None,
@@ -54,7 +54,7 @@ def write_well(
         names: one per channel. `velocity_x` and `velocity_y` make a vector, and `C_xx` to `C_yy` a tensor.
         boundaries: per space axis, `"wall"`, `"open"` or `"periodic"`, or a (low, high) pair of them.
         scalars: parameters by name: one number, or one per trajectory, which several splits give by split.
-        time: the interval between frames, 1 by default; or each frame's time.
+        time: the interval between frames, 1 by default; or each frame's time; or either by split.
         coordinates: the grid points of each space axis, by the axis's name; by default x, y and z count from 0.
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
