@@ -14,7 +14,6 @@ from jaxretro.layers.linear import Mlp
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.stack import stack
 from jaxretro.settings import parse, settings
-from jaxretro.weights import require_plain
 
 if TYPE_CHECKING:
     from jaxretro.simulator import Simulator
@@ -129,7 +128,6 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
     if sim.is_probabilistic:
         what = "is a diffusion model" if sim.noise_embedding is None else "has a noise branch"
         raise InputError(f"the simulator {what} already; train it as it is")
-    require_plain(sim)
     sim = nnx.clone(sim)
     sites = [site for site in _sites(sim) if config.blocks == "all" or not site.in_decoder]
     if not sites:

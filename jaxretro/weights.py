@@ -33,8 +33,6 @@ def require_plain(module: nnx.Module) -> None:
             "the simulator holds random state, as nnx.Dropout(rngs=...) does; "
             "call network.eval(rngs=None), or draw from `predict`'s keys"
         )
-    if any(isinstance(layer, nnx.BatchNorm) and not layer.use_running_average for _, layer in nnx.iter_modules(module)):
-        raise InputError("a BatchNorm in training mode would tie an ensemble's members together; call network.eval()")
 
 
 def with_arrays(module: Module, arrays: Mapping[str, Any]) -> Module:

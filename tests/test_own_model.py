@@ -117,3 +117,27 @@ def test_an_own_predict_is_not_unrolled_without_its_weights(tmp_path):
     with pytest.raises(jaxretro.InputError, match="Define `loss_weights`"):
         jaxretro.train(Halved(), RAMPS, UNROLLED, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+class Normed(Extrapolator):
+    def __init__(self, running):
+        super().__init__()
+        self.norm, self.running = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), running
+
+    def predict(self, window, *arguments):
+        return super().predict(window._replace(fields=self.norm(window.fields, self.running)), *arguments)
+
+
+def test_batchnorm_is_refused_only_where_it_runs_in_training_mode(tmp_path):
+    plan = make_plan(Normed(running=True), random_walks(), {"batch": 4}, None)
+    assert plan.trainer(plan.sim).trace(*plan.batch_shapes()).out_info[1].loss.shape == ()
+    with pytest.raises(jaxretro.InputError, match="BatchNorm in training mode"):
+        jaxretro.train(Normed(running=None), random_walks(), {"batch": 4}, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_with_random_state_is_retrofitted_for_rollouts():
+    sim = Extrapolator()
+    sim.dropout = nnx.Dropout(0.1, deterministic=True, rngs=nnx.Rngs(0))
+    sim = jaxretro.retrofit(sim, key=jax.random.key(0))
+    assert jax.eval_shape(lambda sim: jaxretro.rollout(sim, random_walks()[0], 2, members=3), sim).shape == (3, 2, 6, 1)

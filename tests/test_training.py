@@ -110,9 +110,6 @@ def test_models_that_training_would_silently_change_are_refused(sim):
     sim.again = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
     with pytest.raises(InputError, match="random state"):
         train(sim, random_walks(), CONFIG)
-    sim.again = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
-    with pytest.raises(InputError, match="BatchNorm"):
-        train(sim, random_walks(), CONFIG)
 
 
 def test_divergence_stops_the_run(sim, tmp_path):

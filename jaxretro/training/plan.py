@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
+from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
 from jaxretro.data.batches import batches
@@ -151,9 +153,23 @@ def make_plan(
     if config.noise_only:
         groups |= {name: "frozen" for name, group in (parameter_groups(adapted) | groups).items() if group != "new"}
     plan = Plan(adapted, config, groups, mesh, stages, held_out)
+    _require_running_averages(plan)
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
+
+
+def _require_running_averages(plan: Plan) -> None:
+    """A call can override a BatchNorm's mode, so only tracing tells. Flax refuses to update a closed-over layer."""
+    if not any(isinstance(layer, nnx.BatchNorm) for _, layer in nnx.iter_modules(plan.sim)):
+        return
+    try:
+        jax.eval_shape(lambda batch: plan.loss(plan.sim, batch, jax.random.key(0)[None]), plan.windows.stack([0]))
+    except TraceContextError as error:
+        raise InputError(
+            "a BatchNorm in training mode would tie an ensemble's members together; "
+            "call network.eval(), or call the layer with use_running_average=True"
+        ) from error
 
 
 def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
