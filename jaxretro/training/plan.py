@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from flax import nnx
-from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
 from jaxretro.data.batches import batches
@@ -28,7 +27,7 @@ from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
 from jaxretro.training.unrolling import require_known_weights
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, parameter_groups, require_plain
+from jaxretro.weights import Group, copied, parameter_groups, require_plain
 
 _ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
@@ -159,17 +158,26 @@ def make_plan(
     return plan
 
 
-def _require_running_averages(plan: Plan) -> None:
-    """A call can override a BatchNorm's mode, so only tracing tells. Flax refuses to update a closed-over layer."""
-    if not any(isinstance(layer, nnx.BatchNorm) for _, layer in nnx.iter_modules(plan.sim)):
-        return
-    try:
-        jax.eval_shape(lambda batch: plan.loss(plan.sim, batch, jax.random.key(0)[None]), plan.windows.stack([0]))
-    except TraceContextError as error:
+class _RefusingMomentum:
+    """Stands in for a BatchNorm's momentum, which only training mode computes with."""
+
+    def __mul__(self, other: object) -> NoReturn:
         raise InputError(
             "a BatchNorm in training mode would tie an ensemble's members together; "
             "call network.eval(), or call the layer with use_running_average=True"
-        ) from error
+        )
+
+    __rmul__ = __rsub__ = __mul__
+
+
+def _require_running_averages(plan: Plan) -> None:
+    """A call can override a BatchNorm's own mode, so only tracing the loss tells."""
+    probe = copied(plan.sim)
+    norms: list[Any] = [layer for _, layer in nnx.iter_modules(probe) if isinstance(layer, nnx.BatchNorm)]
+    for norm in norms:
+        norm.momentum = _RefusingMomentum()
+    if norms:
+        jax.eval_shape(plan.loss, probe, plan.windows.stack([0]), jax.random.key(0)[None])
 
 
 def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
