@@ -12,7 +12,7 @@ from helpers import DATA, Extrapolator, random_walks
 from the_well.data import WellDataset
 from the_well.data.normalization import ZScoreNormalization
 
-from jaxretro import InputError, Trajectory, open_well, write_well
+from jaxretro import InputError, Trajectory, open_well, standardising_binding, write_well
 from jaxretro.data.batches import batches
 from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.statistics import KINDS, compute_statistics, training_statistics
@@ -286,7 +286,7 @@ def test_own_arrays_become_a_dataset_that_both_readers_open(tmp_path):
         names=names,
         boundaries=["periodic", ("wall", "open")],
         scalars={"Re": {"train": [1, 2, 3], "valid": 4, "test": [5, 6]}, "Pr": 0.5},
-        time=0.25,
+        time={"train": 0.25, "valid": np.arange(5) ** 2, "test": 2},
         constant_fields=depth,
         constant_names=["depth"],
         dataset_name="mine",
@@ -296,6 +296,7 @@ def test_own_arrays_become_a_dataset_that_both_readers_open(tmp_path):
     assert (window.dataset.name, window.scalars, list(window.time)) == ("mine", {"Re": 3, "Pr": 0.5}, [0.5, 0.75, 1])
     np.testing.assert_array_equal(item["boundary_conditions"], [[2, 2], [0, 1]])
     np.testing.assert_array_equal(window.constant_fields, depth.astype(np.float32))
+    assert [list(open_well(tmp_path, split)[0].time[:3]) for split in ("valid", "test")] == [[0, 1, 4], [0, 2, 4]]
     order = [names.index(name) for name in window.names]
     for split, arrays in {"train": train, "valid": train[:1].astype(jnp.bfloat16), "test": test}.items():
         for trajectory, array in zip(open_well(tmp_path, split), arrays, strict=True):
@@ -324,6 +325,34 @@ def test_trajectories_are_written_with_all_that_describes_them(tmp_path):
             assert (written.names, written.boundaries) == (given.names, given.boundaries)
             for part in ("fields", "scalars", "varying_scalars", *(("time", "coordinates") if name == "copy" else ())):
                 np.testing.assert_equal(getattr(written, part), getattr(given, part))
+
+
+def test_a_copy_keeps_its_datasets_name(tmp_path):
+    def written(folder, *datasets, **options):
+        data = [Trajectory(FLOW[0], names=["u"], boundaries="wall", dataset=name) for name in datasets]
+        write_well(tmp_path / folder, data, **options)
+        return open_well(tmp_path / folder, "train").name
+
+    assert written("copy", "shear_flow", "shear_flow") == "shear_flow"
+    assert written("unnamed", "") == "unnamed"
+    with pytest.raises(InputError, match="'a', 'b'; pass dataset_name="):
+        written("mixed", "a", "b")
+    assert written("mixed", "a", "b", dataset_name="both") == "both"
+
+
+def test_a_binding_restores_the_order_that_a_dataset_changes(tmp_path, caplog):
+    array, names = np.random.default_rng(0).normal([1, 2, 3], size=(1, 3, 4, 4, 3)), ["v_x", "v_y", "p"]
+    write_well(tmp_path / "kept", array, names=["p", "v_x", "v_y"], boundaries=["wall", "wall"])
+    assert not caplog.text
+    write_well(tmp_path / "changed", array, names=names, boundaries=["wall", "wall"])
+    assert "The Well's order: p, v_x, v_y" in caplog.text
+    data = open_well(tmp_path / "changed", "train")
+    binding = standardising_binding(data, names=names)
+    expected = (array[0] - array.mean(axis=(0, 1, 2, 3))) / array.std(axis=(0, 1, 2, 3))
+    np.testing.assert_allclose(binding.normalise(binding.select(data[0])), expected, atol=1e-5)
+    for wrong in (["v_x", "q"], ["p", "p"], "p"):
+        with pytest.raises(InputError, match="different channels among p, v_x, v_y"):
+            standardising_binding(data, names=wrong)
 
 
 def test_a_memory_map_is_written_a_few_frames_at_a_time(tmp_path, monkeypatch):
@@ -357,6 +386,9 @@ FLOW = np.ones((2, 3, 4, 5, 1))
         ({"train": FLOW, "test": FLOW}, {"scalars": {"k": [1, 2]}}, "by split"),
         (FLOW, {"time": 1e9 + np.arange(3)}, "time must rise"),
         (FLOW, {"coordinates": {"x": np.arange(5), "y": np.arange(4)}}, "4x5 grid"),
+        (FLOW, {"coordinates": [np.arange(4), np.arange(5)]}, "by its name"),
+        (FLOW, {"time": {"test": 1}}, "time is given for test"),
+        (FLOW, {"constant_fields": np.ones((4, 5)), "constant_names": ["mask"]}, "add the channel axis"),
         ({"val": FLOW}, {}, "train, valid, test"),
         ({"train": FLOW, "test": FLOW[:0]}, {}, "no trajectories"),
         ({"train": FLOW, "test": FLOW[:, :, 1:]}, {}, "grids differ"),

@@ -1,6 +1,7 @@
 """A user's own data, written as a Well dataset."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,13 +13,15 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxretro.components import components, find_tensors, lone_channels
-from jaxretro.data.arrays import Description, as_trajectories
+from jaxretro.data.arrays import Description, Times, as_trajectories
 from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well import SPLITS
 from jaxretro.data.writer import add_statistics, chunk_path, new_well_file
 from jaxretro.errors import InputError, by, listing
 from jaxretro.files import require_free, staged
 from jaxretro.trajectory import Boundary, Trajectory
+
+log = logging.getLogger(__name__)
 
 #: Arrays of any kind that has a `shape` and slices.
 Split = Float[ArrayLike, "trajectory time *space channel"] | Sequence[Any]
@@ -35,7 +38,7 @@ def write_well(
     names: Sequence[str] | None = None,
     boundaries: Sequence[Any] | None = None,
     scalars: Mapping[str, Any] | None = None,
-    time: Float[ArrayLike, "*time"] | None = None,
+    time: Times | Mapping[str, Times] | None = None,
     coordinates: Mapping[str, Float[np.ndarray, " _"]] | None = None,
     constant_fields: Float[ArrayLike, "*space constant"] | None = None,
     constant_names: Sequence[str] | None = None,
@@ -51,11 +54,11 @@ def write_well(
         names: one per channel. `velocity_x` and `velocity_y` make a vector, and `C_xx` to `C_yy` a tensor.
         boundaries: per space axis, `"wall"`, `"open"` or `"periodic"`, or a (low, high) pair of them.
         scalars: parameters by name: one number, or one per trajectory, which several splits give by split.
-        time: the interval between frames, 1 by default; or each frame's time.
+        time: the interval between frames, 1 by default; or each frame's time; or either by split.
         coordinates: the grid points of each space axis, by the axis's name; by default x, y and z count from 0.
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
-        dataset_name: the folder's name by default.
+        dataset_name: by default the one that the trajectories share; if they have none, the folder's name.
     """
     path = Path(path)
     require_free(path)
@@ -66,12 +69,13 @@ def write_well(
     splits = as_trajectories(given, description)
     if empty := [split for split, trajectories in splits.items() if not trajectories]:
         raise InputError(f"the {empty[0]} split has no trajectories; leave it out")
-    name = path.resolve().name.lstrip(".") if dataset_name is None else dataset_name
+    name = _default_name(path, splits) if dataset_name is None else dataset_name
     first = next(iter(splits.values()))[0]
     for trajectory in itertools.chain(*splits.values()):
         _check_trajectory(trajectory)
         _require_alike(first, trajectory)
     _check_names(name, first)
+    _warn_of_reordering(path, first)
 
     with staged(path) as draft:
         for split, trajectories in splits.items():
@@ -81,6 +85,16 @@ def write_well(
         if "train" in splits:
             add_statistics(draft)
         require_free(path)  # again, since writing takes a while
+
+
+def _default_name(path: Path, splits: Mapping[str, Sequence[Trajectory]]) -> str:
+    """Symmetries, rates and Walrus's transforms go by the name, so a copy must keep it."""
+    names = {trajectory.dataset.name for trajectory in itertools.chain(*splits.values())}
+    if len(names) > 1:
+        raise InputError(
+            f"the trajectories come from the datasets {listing(map(repr, sorted(names)))}; pass dataset_name="
+        )
+    return names.pop() or path.resolve().name.lstrip(".")
 
 
 def _check_trajectory(trajectory: Trajectory) -> None:
@@ -129,6 +143,17 @@ def _check_names(dataset: str, trajectory: Trajectory) -> None:
         raise InputError(f"{odd[0]!r} cannot be a name: it must be text, with no slash and no leading dot")
     if twice := {name for name in names if names.count(name) > 1} | {"time"} & set(trajectory.axes):
         raise InputError(f"{listing(sorted(twice))} would name two things in a file; rename one")
+
+
+def _warn_of_reordering(path: Path, trajectory: Trajectory) -> None:
+    for argument, names in {"names": trajectory.names or (), "constant_names": trajectory.constant_names or ()}.items():
+        places = sorted(_layout(names, trajectory).values(), key=np.ndim)
+        if (stored := tuple(names[index] for where in places for index in where.flat)) != names:
+            log.warning(
+                "%s will read back in The Well's order: %s. For a network that takes yours, list a Binding's channels "
+                "in it, or pass standardising_binding %s=%s",
+                *(path, listing(stored), argument, list(names)),
+            )
 
 
 def _fields(names: Sequence[str] | None, trajectory: Trajectory) -> list[tuple[str, int]]:

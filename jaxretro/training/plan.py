@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from jaxretro.data.batches import batches
@@ -13,13 +14,20 @@ from jaxretro.data.latents import LatentCache
 from jaxretro.data.windows import Batch, Windows, window_length
 from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Encoded, Observation, Simulator
-from jaxretro.training.config import DEFAULT_MEMBERS, ENSEMBLE_SETTINGS, TrainConfig, as_config
+from jaxretro.training.config import (
+    DEFAULT_MEMBERS,
+    ENSEMBLE_SETTINGS,
+    TrainConfig,
+    as_config,
+    require_trainable_ensemble,
+)
 from jaxretro.training.mesh import make_mesh, own_samples
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
+from jaxretro.training.unrolling import require_known_weights
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, parameter_groups, require_plain
+from jaxretro.weights import Group, copied, parameter_groups, require_plain
 
 _ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
@@ -97,6 +105,11 @@ class Plan:
             if shared := range(max(steps.start, stage.steps.start), min(steps.stop, stage.steps.stop)):
                 yield from self._own_batches(stage.windows, shared)
 
+    def last_stage_batches(self) -> Iterable[Batch]:
+        """One of each kind."""
+        windows = self.stages[-1].windows
+        return self._own_batches(windows, range(len(windows.groups)), in_turn=True)
+
     def validation_batches(self) -> Iterable[Batch]:
         if self.held_out is None:
             return ()
@@ -131,6 +144,7 @@ def make_plan(
     held_out = None if validation is None else Windows(adapted, validation)
     stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
     if config.unroll > 1:
+        require_known_weights(adapted)
         stages.append(Stage(range(config.single_steps, config.steps), windows.unrolled(config.unroll)))
         held_out = held_out and held_out.unrolled(config.unroll)
     kinds = [group.spans.trajectories[0] for group in windows.groups]
@@ -138,9 +152,32 @@ def make_plan(
     if config.noise_only:
         groups |= {name: "frozen" for name, group in (parameter_groups(adapted) | groups).items() if group != "new"}
     plan = Plan(adapted, config, groups, mesh, stages, held_out)
+    _require_running_averages(plan)
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
+
+
+class _RefusingMomentum:
+    """Stands in for a BatchNorm's momentum, which only training mode computes with."""
+
+    def __mul__(self, other: object) -> NoReturn:
+        raise InputError(
+            "a BatchNorm in training mode would tie an ensemble's members together; "
+            "call network.eval(), or call the layer with use_running_average=True"
+        )
+
+    __rmul__ = __rsub__ = __mul__
+
+
+def _require_running_averages(plan: Plan) -> None:
+    """A call can override a BatchNorm's own mode, so only tracing the loss tells."""
+    probe = copied(plan.sim)
+    norms: list[Any] = [layer for _, layer in nnx.iter_modules(probe) if isinstance(layer, nnx.BatchNorm)]
+    for norm in norms:
+        norm.momentum = _RefusingMomentum()
+    if norms:
+        jax.eval_shape(plan.loss, probe, plan.windows.stack([0]), jax.random.key(0)[None])
 
 
 def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
@@ -151,15 +188,11 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
         raise InputError("a diffusion model trains one member on its own loss; leave members and objective out")
     if members > 1 and not sim.is_probabilistic:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to train an ensemble")
-    if members == 1 and sim.is_probabilistic and objective == "crps":
-        raise InputError("members must be at least 2: with one, the CRPS is the absolute error and teaches no spread")
+    if has_branch:
+        require_trainable_ensemble(config)
     if not has_branch and (asked := [key for key, off in ENSEMBLE_SETTINGS.items() if getattr(config, key) != off]):
         kind = "diffusion" if sim.is_probabilistic else "deterministic"
         raise InputError(f"only a model with a noise branch takes {listing(asked)}, and this is a {kind} model")
-    if objective != "crps" and (config.spectral or config.fairness != 1):
-        raise InputError(f"spectral and fairness change the CRPS, but the objective is {objective}")
-    if config.noise_only and not config.noise_rate:
-        raise InputError("noise_only with noise_rate=0 would train nothing")
     if config.unroll > 1 and (not sim.forecasts or (sim.is_probabilistic and not has_branch)):
         kind = (
             "a diffusion model trains on single denoising steps" if sim.forecasts else "this model makes no forecasts"
