@@ -51,6 +51,9 @@ def _windows(job: Job, batch: int) -> torch.Tensor:
 def _poseidon(job: Job) -> ScOT:
     with in_torch.device(job):
         model = in_torch.filled(job, ScOT(ScOTConfig(**w.original_config(job.sizes))))
+    if job.variant == "compiled":
+        with torch.no_grad():  # fills the blocks' caches of masks, or each would be compiled with and without
+            _apply(job, model, _windows(job, 1)[0])
     # Block by block: the whole model takes longer to compile than the benchmark may run.
     for stage in (*model.encoder.layers, *model.decoder.layers):
         for block in stage.blocks:
