@@ -137,3 +137,11 @@ def test_a_users_file_extends_others_and_rows_follow_the_files(tmp_path):
     (tmp_path / "lab.yaml").write_text("extends: mine.yaml")
     with pytest.raises(InputError, match="extends itself"):
         job_config(str(tmp_path / "mine.yaml"), [])
+
+
+@pytest.mark.parametrize(("row", "batch"), [("shear_*", 8), ("shearflow", 32)])
+def test_rows_that_all_miss_the_dataset_are_reported(tmp_path, caplog, row, batch):
+    lines = ["family: walrus", f"data: {DATA / 'well/shear_flow'}", f"datasets: {{{row}: {{batch: 8}}}}"]
+    (tmp_path / "mine.yaml").write_text("\n".join(lines))
+    assert job_config(str(tmp_path / "mine.yaml"), []).batch == batch
+    assert ("none for this one, shear_flow" in caplog.text) == (batch == 32)

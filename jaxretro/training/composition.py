@@ -3,6 +3,7 @@
 A config may `extends` others, whose keys it overrides, and hold rows of settings under `datasets`, by dataset name.
 """
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
@@ -11,6 +12,8 @@ from typing import Any
 
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import merged, override, parse, read_yaml, shipped, shipped_names
+
+log = logging.getLogger(__name__)
 
 _MOST_NESTED = 16
 
@@ -51,10 +54,13 @@ def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[st
         own, folder = shipped(names[0]), None
     parents = parse(str | list[str], own.pop("extends", []), f"{source}, extends")  # type: ignore[arg-type]
     rows = parse(dict[str, dict[str, Any]], own.pop("datasets", {}), f"{source}, datasets")
+    chosen = [row for pattern, row in rows.items() if fnmatch(dataset, pattern)]
+    if folder is not None and dataset and rows and not chosen:
+        log.warning("%s has settings for the datasets %s, but none for this one, %s", source, listing(rows), dataset)
     layers: list[Mapping[str, Any]] = [
         *(_read(parent, folder, dataset, depth + 1) for parent in ([parents] if isinstance(parents, str) else parents)),
         own,
-        *(row for pattern, row in rows.items() if fnmatch(dataset, pattern)),
+        *chosen,
     ]
     values: dict[str, Any] = {}
     for layer in layers:
