@@ -16,7 +16,6 @@ from jaxretro.backbones.walrus.geometry import crop, pad, read_axes
 from jaxretro.converters import convert
 from jaxretro.data.batches import batches
 from jaxretro.data.windows import Windows
-from jaxretro.forecast import _rollout
 from jaxretro.training.recipe import retrofit_config
 from jaxretro.weights import named_arrays, with_arrays
 
@@ -50,9 +49,9 @@ def test_a_retrofit_with_no_modulation_is_the_deterministic_model(small, ensembl
 
 def test_jitter_follows_the_key_without_recompiling_and_members_share_it(small, ensemble):
     first = rollout(small, flow(), 3, key=jax.random.key(1))
-    compiled = _rollout._cache_size()
-    assert relative_error(rollout(small, flow(), 3, key=jax.random.key(2)), first) > 1e-3
-    assert _rollout._cache_size() == compiled
+    with jax.no_tracing():
+        second = rollout(small, flow(), 3, key=jax.random.key(2))
+    assert relative_error(second, first) > 1e-3
     members = rollout(ensemble, flow(), 3, noise=np.ones((3, 2, 32), np.float32), key=jax.random.key(1))
     assert relative_error(members[0], members[1]) < 1e-6
 
