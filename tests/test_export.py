@@ -45,7 +45,7 @@ SMALL = {
     "lola": {"transformer": TRANSFORMER, "window": 3},
     "lola_diffusion": {"transformer": TRANSFORMER, "context": 2, "diffusion": {"steps": 3, "order": 2}},
     "lola_autoencoder": {"autoencoder": {"latent_channels": 2, "widths": [4], "blocks": [0], "heads": [0]}},
-    "walrus": {"fields": {"u": 3}, "width": 16, "blocks": 1, "heads": 2, "inner": 2, "dimensions": [3]},
+    "walrus": {"fields": {"u": 3}, "width": 24, "blocks": 1, "heads": 2, "inner": 2, "dimensions": [3]},
     "poseidon": {"inputs": 1, "outputs": 1, "size": 8, "width": 4, "depths": [1], "heads": [1], "skips": [0]},
 }
 NAMED = Binding(channels=(Channel(name="u", mean=0.5, std=2),))
@@ -71,7 +71,7 @@ def small(family, binding=NAMED, noise=None, **changes):
 def tensors_in(folder):
     """By the folder of each weight file and its key, as PyTorch's own readers give them."""
     found = {}
-    for path in folder.rglob("*"):
+    for path in [*folder.glob("*"), *folder.glob("autoencoder/*")]:
         if path.suffix in (".pth", ".bin", ".safetensors") or path.name == "walrus.pt":
             state = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else torch.load(path)
             state = state["app"]["model"] if path.name == "walrus.pt" else state
@@ -142,7 +142,7 @@ def test_a_retrofit_has_the_config_that_the_papers_loader_needs(tmp_path):
     ours, theirs = config_in(tmp_path), config_in(LOLA)["surrogate"] | {"name": "vit", "patch_size": [1, 1, 1]}
     assert ours["surrogate"] == {key: theirs[key] for key in ours["surrogate"]}
     assert ours["ae_run"] == str(tmp_path / "dcae_f4c3")
-    assert (tmp_path / "dcae_f4c3").resolve() == tmp_path / "autoencoder"
+    assert (tmp_path / "autoencoder").resolve() == tmp_path / "dcae_f4c3"
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_an_autoencoder_alone_serves_a_run(tmp_path):
     autoencoder, sim = small("lola_autoencoder", space_axes=1), small("lola", **SMALL["lola_autoencoder"])
     export(autoencoder, tmp_path / "alone")
     export(sim, tmp_path / "run")
-    shutil.rmtree(tmp_path / "run/autoencoder")
+    shutil.rmtree((tmp_path / "run/autoencoder").resolve())
     assert_same(convert(tmp_path / "run", autoencoder=tmp_path / "alone"), sim)
 
 
@@ -191,6 +191,11 @@ def test_what_upstream_takes_with_each_call_is_told_and_kept(family, binding, ch
     assert hint in caplog.text
     assert_same(convert(tmp_path), sim)
     assert convert(tmp_path, **option).config == dataclasses.replace(sim.config, **option)
+
+
+def test_a_walrus_that_upstream_cannot_build_is_refused(tmp_path):
+    with pytest.raises(InputError, match="heads 8 to 11 wide"):
+        export(small("walrus", Binding(), heads=3), tmp_path, allow_differences=True)
 
 
 def test_a_tied_walrus_takes_its_transforms_and_history_along(tmp_path):
@@ -306,7 +311,9 @@ def test_the_command_takes_a_run_folder_and_replaces_only_an_export(tmp_path_fac
     assert_same(convert(tmp_path), small("poseidon", RAW))
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors", "jaxretro.json"}
     (tmp_path / "notes.txt").write_text("mine")
-    assert "holds notes.txt" in command(run, "--overwrite")
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "data").symlink_to(run)
+    assert "holds data, logs, notes.txt" in command(run, "--overwrite")
     (tmp_path / "jaxretro.json").unlink()
     assert "already exists" in command(run, "--overwrite")
 
@@ -326,7 +333,7 @@ def test_a_failed_write_leaves_the_earlier_export_and_nothing_else(tmp_path, mon
         export(sim, tmp_path / "out", overwrite=True)
 
     def fail_in_the_second_file(path, *arguments):
-        if path.parent.name == "autoencoder":
+        if path.parent.name.startswith("dcae"):
             raise OSError("quota")
         write(path, *arguments)
 

@@ -84,8 +84,9 @@ def _require_writable(out: Path, overwrite: bool) -> None:
     if not (out / RECORD).is_file():
         require_free(out)
         return
-    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
-    if others := sorted(present - {RECORD, *read_record(out).files}):
+    files = [out / name for name in (RECORD, *read_record(out).files)]
+    ours = {*files, *(file.parent for file in files)}
+    if others := sorted(path.relative_to(out) for path in out.rglob("*") if path not in ours):
         raise InputError(f"{out} holds {listing(others, 3)} besides an export; choose another path, or remove it")
     if not overwrite:
         raise InputError(f"{out} already holds an export; to replace it, pass --overwrite or overwrite=True")

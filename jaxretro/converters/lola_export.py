@@ -54,10 +54,11 @@ def plan_lola(sim: Lola, out: Path) -> Plan:
         _add_label(plan, config.label, config.space_axes)
     if config.autoencoder:
         own = _autoencoder_run(config.autoencoder, sim.binding, config.space_axes)
-        plan.weights[f"{AUTOENCODER}/{WEIGHTS}"] = WeightFile(list(autoencoder_rows(config.autoencoder)))
-        plan.configs[f"{AUTOENCODER}/{CONFIG}"] = own
-        # The paper's loader follows `ae_run`, and reads the compression off that path.
-        plan.links[own["name"]], run["ae_run"] = AUTOENCODER, str(out / own["name"])
+        # The paper's scripts resolve `ae_run`, and read the compression off the folder's real name.
+        folder = own["name"]
+        plan.weights[f"{folder}/{WEIGHTS}"] = WeightFile(list(autoencoder_rows(config.autoencoder)))
+        plan.configs[f"{folder}/{CONFIG}"] = own
+        plan.links[AUTOENCODER], run["ae_run"] = folder, str(out / folder)
     return plan
 
 

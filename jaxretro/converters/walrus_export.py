@@ -32,6 +32,8 @@ def plan_walrus(sim: Walrus, out: Path) -> Plan:
         config = dataclasses.replace(config, transforms=tuple(_transforms(config, sim.binding).items()), datasets=())
     if lacking := sorted({name for _, name in _listed_transforms(config)} & {"identity", "log_eps"}):
         raise InputError(f"upstream's Walrus takes its transforms from PyTorch, which has no {listing(lacking)}")
+    if config.width // config.heads // 4 == 2:
+        raise InputError("upstream's Walrus cannot be built with heads 8 to 11 wide: its rotary angles divide by zero")
 
     def prepare(arrays: Arrays) -> Arrays:
         return {name.replace(f".in_{used}d.", ".in_3d."): array for name, array in arrays.items()} | arrays
