@@ -395,6 +395,7 @@ FLOW = np.ones((2, 3, 4, 5, 1))
         ({"train": FLOW, "test": 1e300 * FLOW}, {}, "trajectory 0 of the test split: u .* too large"),
         (np.ma.masked_equal(FLOW, 1), {}, "missing"),
         (1j * FLOW, {}, "real numbers"),
+        ([[[1], [1, 2]]], {}, "unequal lengths"),
         ([Trajectory(FLOW[0])], {}, "describe themselves"),
     ],
 )

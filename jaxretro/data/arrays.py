@@ -75,7 +75,10 @@ def _split(split: str, data: Any, description: Description) -> list[Trajectory]:
         _check_array(f"the {split} split", data, ("trajectory", "time"), description)
         unread = [_Unread(data, (index,), range(data.shape[1])) for index in range(data.shape[0])]
     else:
-        arrays = [entry if hasattr(entry, "shape") else np.asarray(entry) for entry in entries]
+        try:
+            arrays = [entry if hasattr(entry, "shape") else np.asarray(entry) for entry in entries]
+        except ValueError as error:
+            raise InputError(f"a trajectory of the {split} split is made of lists of unequal lengths") from error
         for index, array in enumerate(arrays):
             _check_array(f"trajectory {index} of the {split} split", array, ("time",), description)
         unread = [_Unread(array, (), range(array.shape[0])) for array in arrays]
