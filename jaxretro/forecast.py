@@ -21,6 +21,7 @@ from jaxretro.layers.hoisting import hoisted
 from jaxretro.layers.limits import LIMITS, tracing_with
 from jaxretro.layers.precision import cast_kernels, takes_kernels
 from jaxretro.members import MEMBERS, join_chunks, largest_divisor, map_members
+from jaxretro.purity import purely
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -183,7 +184,7 @@ def _rollout(
 @partial(jax.jit, static_argnames="members")
 def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
     with tracing_with(LIMITS, sim.limits):
-        context, state = sim.encode(history)
+        context, state = purely(sim, "encode")(history)
     return context, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
 
 
@@ -214,8 +215,6 @@ def _continue(
 
     def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
         sim, context, key, noise, first_call = shared
-        if mesh is not None:  # so that their gradients are summed over the devices, which no custom rule does
-            sim, context = jax.lax.pcast((sim, context), MEMBERS, to="varying")
 
         def together(members: int, state: PyTree) -> tuple[PyTree, Array]:
             return _advance(sim, context, key, noise, first_call, steps, members, state)
@@ -230,7 +229,10 @@ def _continue(
         return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
 
     if mesh is not None:
-        on_a_device = jax.shard_map(on_a_device, mesh=mesh, in_specs=(P(), P(MEMBERS)), out_specs=P(MEMBERS))
+        # Unchecked, so that a network's loops may start from constants.
+        on_a_device = jax.shard_map(
+            on_a_device, mesh=mesh, in_specs=(P(), P(MEMBERS)), out_specs=P(MEMBERS), check_vma=False
+        )
     return on_a_device((cast_kernels(sim), context, key, noise, first_call), state)
 
 
@@ -248,7 +250,7 @@ def _advance(
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)
         if noise is not None:
             draws = sim.replace_draws(draws, jax.tree.map(lambda given: given[call], noise))
-        return sim.advance(context, state, draws)
+        return purely(sim, "advance")(context, state, draws)
 
     calls = first_call + jnp.arange(_calls(sim, steps))
     turn = hoisted(advance, state, calls[0]) if takes_kernels(sim.precision) else advance
@@ -256,5 +258,6 @@ def _advance(
     state, latents = jax.lax.scan(jax.checkpoint(turn, prevent_cse=False), state, calls)
     # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.
     latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
-    frames = map_frames(partial(sim.decode, context), rearrange(latents, "member frame ... -> (member frame) ..."))
+    latents = rearrange(latents, "member frame ... -> (member frame) ...")
+    frames = map_frames(partial(purely(sim, "decode"), context), latents)
     return state, rearrange(frames, "(member frame) ... -> member frame ...", member=members)

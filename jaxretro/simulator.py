@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -18,6 +17,7 @@ from jaxretro.layers.limits import Limits
 from jaxretro.layers.precision import Precise, Precision, set_precision
 from jaxretro.members import member_keys
 from jaxretro.noise import NoiseConfig, NoiseEmbedding
+from jaxretro.purity import purely
 from jaxretro.settings import parse
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import copied
@@ -96,7 +96,7 @@ class Simulator(Precise):
         By default, one `advance` from each window's history, with the rest of the window as its target.
         """
         members = 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
-        return predict_with(self, lambda *arguments: self.advance(*arguments)[1], window, noise, members)
+        return predict_with(self, lambda *arguments: purely(self, "advance")(*arguments)[1], window, noise, members)
 
     def decode(self, context: PyTree, frames: Float[Array, "frame *latent"]) -> Float[Array, "frame *space channel"]:
         """Turns frames from `advance` into physical fields, each on its own."""
@@ -277,18 +277,17 @@ def predict_with(
     members: int,
 ) -> Prediction:
     """Sets `forecaster(context, states, a sample's draws)` from each window's history against the rest of it."""
-    latents, known = sim.window_latents(window), sim.history_length
+    latents, known = purely(sim, "window_latents")(window), sim.history_length
     history = window if sim.encoder is None else Encoded(latents, *window[1:])
 
     def sample(history: Observation, target: Array, draws: PyTree) -> tuple[Array, Array, Array, float]:
-        context, state = sim.encode(history._replace(fields=history.fields[:known]))
-        # A loop's state must vary over the same devices at the start as later, even if it starts as a constant.
-        everyone = partial(jnp.ones_like, target, bool)
-        states = jax.tree.map(lambda leaf: jnp.where(everyone((members, *leaf.shape)), leaf[None], leaf[None]), state)
+        context, state = purely(sim, "encode")(history._replace(fields=history.fields[:known]))
+        states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
         forecast = forecaster(context, states, draws)
         if overrides(sim, "decode") != overrides(sim, "to_latent"):
             # One does not undo the other, so frames reach the target's units only by way of physical ones.
-            forecast = jax.vmap(lambda frames: sim.to_latent(sim.decode(context, frames)))(forecast)
+            fields = jax.vmap(purely(sim, "decode"), (None, 0))(context, forecast)
+            forecast = jax.vmap(purely(sim, "to_latent"))(fields)
         if forecast.shape[1:] != target.shape:
             raise InputError(
                 f"advance must give frames of shape {(members, *target.shape)} (member, frame, ...) to fill a "

@@ -17,21 +17,28 @@ Group = Literal["backbone", "new", "frozen"]
 
 def named_arrays(module: nnx.Module) -> Arrays:
     """Every array of the module under a dotted name, such as `transformer.blocks.qkv.kernel`."""
-    variables, _ = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(leaf)[0] for path, leaf in variables
-    }
+    return {name: _as_array(jax.tree.leaves(variable)[0]) for name, variable in named_variables(module).items()}
+
+
+def named_variables(module: nnx.Module) -> dict[str, Any]:
+    variables = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in variables}
+
+
+def _as_array(value: Any) -> Any:
+    """`nnx.Param(0.5)` holds a Python number."""
+    return np.asarray(value, jax.dtypes.result_type(value)) if isinstance(value, int | float | complex) else value
 
 
 def require_plain(module: nnx.Module) -> None:
     """Refuses what a flat table of arrays would silently change."""
-    variables = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    if len(set(map(id, variables))) < len(variables):
+    variables = named_variables(module)
+    if len(set(map(id, variables.values()))) < len(variables):
         raise InputError("the simulator holds one weight under two names; keep a shared layer in one attribute")
-    if any(isinstance(variable, nnx.RngState) for variable in variables):
+    if random := [name for name, variable in variables.items() if isinstance(variable, nnx.RngState)]:
         raise InputError(
-            "the simulator holds random state, as nnx.Dropout(rngs=...) does; "
-            "call network.eval(rngs=None), or draw from `predict`'s keys"
+            f"the simulator holds random state in {random[0]}. Call network.eval(rngs=None), or for a Linen module set "
+            "its to_nnx__rngs to None; `predict` has keys to draw from"
         )
 
 
@@ -48,7 +55,7 @@ def copied(module: Module) -> Module:
 
 def shapes_of(module: Module) -> Module:
     """The module without its values, to close over or to fill."""
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), copied(module))
 
 
 class _OneKey(nnx.RngStream):
@@ -72,7 +79,7 @@ def shapes_built_by(build: Callable[[nnx.Rngs], Module]) -> Module:
 def checksum(arrays: Iterable[Any]) -> str:
     total = 0
     for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
     return f"{total:08x}"
 
 

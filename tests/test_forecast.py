@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +88,15 @@ def test_rollout_composes_with_jit_vmap_and_grad(probabilistic):
     gradient = jax.grad(energy)(fields)
     nudge = 1e-2 * gradient / jnp.linalg.norm(gradient)
     assert relative_error((energy(fields + nudge) - energy(fields - nudge)) / 2, jnp.vdot(gradient, nudge)) < 2e-2
+
+
+def test_a_rollouts_gradient_is_summed_over_devices():
+    def energy(sim, devices):
+        return jnp.mean(rollout(sim, random_walks()[0], 2, members=4, key=KEY, devices=devices) ** 2)
+
+    sim = retrofit(Extrapolator(), key=KEY).with_precision("mixed")
+    alone, shared = (jax.jit(jax.grad(partial(energy, devices=each)))(sim) for each in (None, jax.devices()))
+    assert relative_error(as_vector(shared), as_vector(alone)) < 1e-2
 
 
 def test_history_is_taken_from_the_end_at_the_time_stride():

@@ -3,9 +3,10 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from helpers import Extrapolator, random_walks
 
 import jaxretro
@@ -141,3 +142,103 @@ def test_a_model_with_random_state_is_retrofitted_for_rollouts():
     sim.dropout = nnx.Dropout(0.1, deterministic=True, rngs=nnx.Rngs(0))
     sim = jaxretro.retrofit(sim, key=jax.random.key(0))
     assert jax.eval_shape(lambda sim: jaxretro.rollout(sim, random_walks()[0], 2, members=3), sim).shape == (3, 2, 6, 1)
+
+
+class Wrapped(Persistence):
+    """Calls its network in every method that may have one."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def encode(self, history):
+        return None, self.network(history.fields[-1:])[0]
+
+    def advance(self, context, state, noise):
+        return (state := self.network(state)), state[:, None]
+
+    def decode(self, context, frames):
+        return self.network(frames)
+
+
+class Recurrent(nnx.Module):
+    """Flax's transforms, and a loop that starts from a constant."""
+
+    def __init__(self):
+        self.cell = nnx.RNN(nnx.SimpleCell(1, 1, rngs=nnx.Rngs(0)), rngs=False)
+        self.norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        self.eval(rngs=None)
+
+    @nnx.remat
+    def __call__(self, x):
+        return self.cell(self.norm(x), initial_carry=jnp.zeros((len(x), 1)))
+
+
+def test_flaxs_transforms_trace_in_training_and_rollouts():
+    sim = Wrapped(Recurrent())
+    sim.modulation = jaxretro.Modulation(1)
+    sim = jaxretro.retrofit(sim, key=jax.random.key(0))
+    plan = make_plan(sim, RAMPS, UNROLLED | {"batch": 2, "member_chunk": 1}, None)
+    assert [plan.trainer(plan.sim).trace(batch).out_info[1].loss.shape for batch in plan.batch_shapes()] == [(), ()]
+    rollout = partial(jaxretro.rollout, history=RAMPS[0], steps=2, members=4, devices=jax.devices())
+    assert jax.eval_shape(rollout, sim.with_limits(frame_chunk=1)).shape == (4, 2, 2, 1)
+
+
+class Counting(nnx.Module):
+    def __init__(self):
+        self.calls = nnx.Variable(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return x + self.calls[...]
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (Counting, r"writes to network\.calls"),
+        (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), r"writes to network\.rngs"),
+        (lambda: nnx.BatchNorm(1, rngs=nnx.Rngs(0)), "BatchNorm in training mode"),
+    ],
+)
+def test_a_rollout_refuses_a_layer_that_changes_itself(layer, message):
+    with pytest.raises(jaxretro.InputError, match=message):
+        jaxretro.rollout(Wrapped(layer()), RAMPS[0], 2)
+
+
+class Scaled(Persistence):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = nnx.Param(weight)
+
+    def advance(self, context, state, noise):
+        point = (state[:, 0] + 1j * state[:, 1]) * self.weight.get_value()
+        return (state := jnp.stack([point.real, point.imag], axis=1)), state[:, None]
+
+
+@pytest.mark.parametrize(("start", "factor"), [(np.ones((), np.complex64), np.exp(0.5j)), (1.0, 0.5)])
+def test_complex_weights_and_python_numbers_are_learned(start, factor, tmp_path, one_device):
+    points = (1 + 1j) * factor ** np.arange(3)
+    data = [jaxretro.Trajectory(np.stack([points.real, points.imag], axis=1)[..., None], names=["u"])]
+    config = {"steps": 150, "batch": 2, "objective": "mse", "backbone_rate": 0.03, "warmup": 0}
+    jaxretro.train(Scaled(start), data, config, out=tmp_path)
+    np.testing.assert_allclose(jaxretro.load(tmp_path, like=Scaled(start)).weight[...], factor, atol=0.01)
+
+
+def test_16_bit_weights_are_refused_unless_frozen(tmp_path, one_device):
+    sim = Extrapolator()
+    sim.norm = nnx.LayerNorm(1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    with pytest.raises(jaxretro.InputError, match=r"bfloat16 weights norm\.bias"):
+        jaxretro.train(sim, random_walks(), {"batch": 2})
+    sim.norm.parameter_group = "frozen"
+    jaxretro.train(sim, random_walks(), {"batch": 2, "steps": 1}, out=tmp_path)
+    assert jaxretro.load(tmp_path, like=sim).norm.scale.dtype == jnp.bfloat16
+
+
+def test_a_linen_module_is_told_how_to_drop_its_random_state():
+    sim = Wrapped(nnx.bridge.ToNNX(linen.Dense(1), rngs=nnx.Rngs(0)).lazy_init(jnp.ones((1, 1))))
+    with pytest.raises(jaxretro.InputError, match=r"random state in network\.to_nnx__rngs"):
+        make_plan(sim, RAMPS, {"batch": 4}, None)
+    sim.network.to_nnx__rngs = None
+    plan = make_plan(sim, RAMPS, {"batch": 4}, None)
+    assert plan.trainer(plan.sim).trace(*plan.batch_shapes()).out_info[1].loss.shape == ()

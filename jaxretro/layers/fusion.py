@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
@@ -73,7 +72,7 @@ def fuse(
 
     if as_kernel:
         # A leading axis of one stands in for `parts` where there is none.
-        arrays, parts = _varying_alike([x[None] for x in arrays]), parts or -rank - 1
+        arrays, parts = [x[None] for x in arrays], parts or -rank - 1
         program = jax.make_jaxpr(partial(_whole, flat, parts))(arrays).jaxpr
         outputs = [_output(var, program.invars, each) for var, each in zip(program.outvars, multiples, strict=True)]
         shape = _one_part(arrays[0].shape, parts)
@@ -107,13 +106,6 @@ def _whole(flat: Callable[[Tiles], Tiles], parts: int | None, arrays: Sequence[A
 
 def _one_part(shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
     return (*shape[:parts], 1, *shape[parts + 1 :])
-
-
-def _varying_alike(arrays: list[Array]) -> list[Array]:
-    """Under `shard_map`, a kernel's arrays and their gradients must all differ over the same devices."""
-    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    everywhere = frozenset().union(*axes)
-    return [lax.pcast(x, tuple(everywhere - own), to="varying") for x, own in zip(arrays, axes, strict=True)]
 
 
 def _output(result: Any, inputs: list[Any], multiple: int | None) -> jax.ShapeDtypeStruct | int:

@@ -63,13 +63,12 @@ class Tiling:
         self, function: Callable[[Tiles], Tiles], arrays: Sequence[Array], results: Sequence[Any], name: str
     ) -> list[Array]:
         """`function` gets float32 tiles, or integer ones. Where one of `results` is broadcast, its tiles are summed."""
-        varying = jax.typeof(arrays[0]).manual_axis_type
 
         def stored(like: Any) -> jax.ShapeDtypeStruct:
             # Along such an axis, each program leaves a sum of its own.
             shape = tuple(count if size == 1 else size for size, count in zip(like.shape, self._grid, strict=True))
             dtype = like.dtype if shape == like.shape else jnp.float32
-            return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+            return jax.ShapeDtypeStruct(shape, dtype)
 
         def summed(x: Array, like: Any) -> Array:
             axes = [axis for axis, size in enumerate(like.shape) if size < x.shape[axis]]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from jaxretro.data.windows import Batch, Tied, Unrolled
 from jaxretro.members import MEMBERS, join_chunks, map_members, member_shards
+from jaxretro.purity import purely
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
 from jaxretro.simulator import Prediction, Simulator
@@ -85,7 +86,7 @@ class WindowLoss:
             if isinstance(batch, Unrolled):
                 return predict_unrolled(sim, window, noise_keys, members)
             noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
-            return sim.predict(window, noise, other_keys, self.training)
+            return purely(sim, "predict")(window, noise, other_keys, self.training)
 
         chunks = map_members(predict, self.members // member_shards(), None, sim.limits)
         forecast = join_chunks(chunks.forecast)

@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxretro.data.batches import batches
@@ -27,7 +26,7 @@ from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
 from jaxretro.training.unrolling import require_known_weights
 from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, copied, parameter_groups, require_plain
+from jaxretro.weights import Group, named_arrays, parameter_groups, require_plain
 
 _ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
@@ -151,33 +150,23 @@ def make_plan(
     groups = groups_for_data(sim, adapted, *kinds)
     if config.noise_only:
         groups |= {name: "frozen" for name, group in (parameter_groups(adapted) | groups).items() if group != "new"}
+    _require_precise_weights(adapted, groups)
     plan = Plan(adapted, config, groups, mesh, stages, held_out)
-    _require_running_averages(plan)
+    if adapted.family is None:  # what `purely` refuses in a model of one's own is found before anything is written
+        jax.eval_shape(plan.loss, adapted, plan.windows.stack([0]), jax.random.key(0)[None])
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
 
 
-class _RefusingMomentum:
-    """Stands in for a BatchNorm's momentum, which only training mode computes with."""
-
-    def __mul__(self, other: object) -> NoReturn:
+def _require_precise_weights(sim: Simulator, groups: dict[str, Group]) -> None:
+    arrays = named_arrays(sim)
+    trained = (name for name, group in (parameter_groups(sim) | groups).items() if group != "frozen")
+    if narrow := [name for name in trained if arrays[name].dtype.itemsize < 4]:
         raise InputError(
-            "a BatchNorm in training mode would tie an ensemble's members together; "
-            "call network.eval(), or call the layer with use_running_average=True"
+            f"small updates would be rounded away in the {arrays[narrow[0]].dtype} weights {listing(narrow, 3)}; "
+            "keep weights in float32 with param_dtype=, and choose the arithmetic with dtype="
         )
-
-    __rmul__ = __rsub__ = __mul__
-
-
-def _require_running_averages(plan: Plan) -> None:
-    """A call can override a BatchNorm's own mode, so only tracing the loss tells."""
-    probe = copied(plan.sim)
-    norms: list[Any] = [layer for _, layer in nnx.iter_modules(probe) if isinstance(layer, nnx.BatchNorm)]
-    for norm in norms:
-        norm.momentum = _RefusingMomentum()
-    if norms:
-        jax.eval_shape(plan.loss, probe, plan.windows.stack([0]), jax.random.key(0)[None])
 
 
 def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:

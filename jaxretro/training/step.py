@@ -143,6 +143,7 @@ class Trainer:
             return jax.value_and_grad(mean)(weights[0])
 
         loss, gradients = self._average(measure, (parameters, frozen), key, batch)
+        gradients = jax.tree.map(jnp.conj, gradients)  # for a complex weight, JAX's is the conjugate of the ascent
         return loss, lax.with_sharding_constraint(gradients, self._shardings.parameters)
 
     def _placed(self, arrays: PyTree) -> PyTree:
@@ -190,14 +191,15 @@ class Trainer:
         parts = self.config.accumulation
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.config.batch))
 
-        axes = self.mesh.axis_names
-
-        @partial(jax.shard_map, mesh=self.mesh, in_specs=(P(), P(SAMPLES)), out_specs=P(axes))
+        # Unchecked, gradients stay local until the mean below, and a network's loops may start from constants.
+        @partial(
+            jax.shard_map,
+            mesh=self.mesh,
+            in_specs=(P(), P(SAMPLES)),
+            out_specs=P(self.mesh.axis_names),
+            check_vma=False,
+        )
         def on_each_device(weights: PyTree, samples: PyTree) -> PyTree:
-            # Gradients of replicated weights would be summed over devices in every block of every micro-batch.
-            # Marked as varying they stay local, and cross the mesh once, in the mean below.
-            weights, samples = lax.pcast(weights, axes, to="varying"), lax.pcast(samples, axes[1:], to="varying")
-
             def local(samples: PyTree) -> PyTree:
                 return jax.tree.map(lambda result: result[None], measure(weights, *samples))
 
@@ -208,6 +210,6 @@ class Trainer:
                 return local(samples)
             zeros = jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), jax.eval_shape(local, samples))
             micro_batches = jax.tree.map(lambda array: array.reshape(parts, -1, *array.shape[1:]), samples)
-            return lax.scan(add, lax.pcast(zeros, axes, to="varying"), micro_batches)[0]
+            return lax.scan(add, zeros, micro_batches)[0]
 
         return jax.tree.map(lambda results: results.mean(axis=0), on_each_device(weights, (batch, keys)))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro.errors import InputError
 from jaxretro.layers.precision import on_cpu
+from jaxretro.purity import purely
 from jaxretro.simulator import Observation, Prediction, Simulator, overrides, predict_with
 
 
@@ -35,7 +36,7 @@ def _forecast(
 
     @partial(jax.checkpoint, prevent_cse=inlined)  # the gradient keeps each call's state, not its activations
     def advance(states: PyTree, call: Array) -> tuple[PyTree, Array]:
-        return sim.advance(context, states, sim.draw_noise(jax.random.fold_in(key, call), members))
+        return purely(sim, "advance")(context, states, sim.draw_noise(jax.random.fold_in(key, call), members))
 
     _, frames = jax.lax.scan(advance, states, jnp.arange(calls), unroll=inlined)
     return rearrange(frames, "call member frame ... -> member (call frame) ...")
