@@ -20,7 +20,7 @@ from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.hoisting import hoisted
 from jaxretro.layers.limits import LIMITS, tracing_with
 from jaxretro.layers.precision import cast_kernels, takes_kernels
-from jaxretro.members import MEMBERS, join_chunks, largest_divisor, map_members
+from jaxretro.members import MEMBERS, for_each_member, join_chunks, largest_divisor, map_members
 from jaxretro.purity import purely
 from jaxretro.simulator import Observation, Simulator
 from jaxretro.trajectory import Trajectory
@@ -185,7 +185,7 @@ def _rollout(
 def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
     with tracing_with(LIMITS, sim.limits):
         context, state = purely(sim, "encode")(history)
-    return context, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
+    return context, for_each_member(state, members)
 
 
 @jax.jit

@@ -22,6 +22,11 @@ def member_keys(keys: Key[Array, "*shape"], members: int) -> Key[Array, "member 
     return fold_in(keys.ravel(), _FIRST_MEMBER.get() + jnp.arange(members)).reshape(members, *keys.shape)
 
 
+def for_each_member(state: PyTree, members: int) -> PyTree:
+    """The same state along a new first axis."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
+
+
 def member_shards() -> int:
     """Over how many devices the `shard_map` around us spreads the members."""
     mesh = jax.sharding.get_abstract_mesh()

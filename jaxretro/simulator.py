@@ -15,7 +15,7 @@ from jaxretro.binding import Binding
 from jaxretro.errors import InputError
 from jaxretro.layers.limits import Limits
 from jaxretro.layers.precision import Precise, Precision, set_precision
-from jaxretro.members import member_keys
+from jaxretro.members import for_each_member, member_keys
 from jaxretro.noise import NoiseConfig, NoiseEmbedding
 from jaxretro.purity import purely
 from jaxretro.settings import parse
@@ -282,8 +282,7 @@ def predict_with(
 
     def sample(history: Observation, target: Array, draws: PyTree) -> tuple[Array, Array, Array, float]:
         context, state = purely(sim, "encode")(history._replace(fields=history.fields[:known]))
-        states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)
-        forecast = forecaster(context, states, draws)
+        forecast = forecaster(context, for_each_member(state, members), draws)
         if overrides(sim, "decode") != overrides(sim, "to_latent"):
             # One does not undo the other, so frames reach the target's units only by way of physical ones.
             fields = jax.vmap(purely(sim, "decode"), (None, 0))(context, forecast)
