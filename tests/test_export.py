@@ -71,11 +71,13 @@ def small(family, binding=NAMED, noise=None, **changes):
 def tensors_in(folder):
     """By the folder of each weight file and its key, as PyTorch's own readers give them."""
     found = {}
-    for path in [*folder.glob("*"), *folder.glob("autoencoder/*")]:
+    for path in folder.rglob("*"):
         if path.suffix in (".pth", ".bin", ".safetensors") or path.name == "walrus.pt":
             state = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else torch.load(path)
             state = state["app"]["model"] if path.name == "walrus.pt" else state
-            found |= {(path.parent.relative_to(folder), key): tensor for key, tensor in state.items()}
+            # An export's `autoencoder` is a link, which `rglob` does not follow.
+            part = folder / "autoencoder" if path.parent == (folder / "autoencoder").resolve() else path.parent
+            found |= {(part.relative_to(folder), key): tensor for key, tensor in state.items()}
     return found
 
 
