@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from jaxretro.cli import converting
+from jaxretro.cli.options import Checkpoint, Overwrite
 from jaxretro.errors import InputError, naming_remedies
 
 app = typer.Typer(
@@ -17,7 +19,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Checkpoint = Annotated[Path, Argument(help="A checkpoint, or a run folder for its latest.")]
 Data = Annotated[Path, Argument(help="A Well dataset's folder, or one file.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Other settings.")]
 Split = Annotated[str | None, Option(help="train, valid or test. [default: test, where there are splits]")]
@@ -25,7 +26,6 @@ Start = Annotated[int | None, Option(min=1, help="Frames given. [default: as few
 Steps = Annotated[int | None, Option(min=1, help="Frames to predict. [default: to the trajectory's end]")]
 Seed = Annotated[int, Option(min=0, max=10**8)]
 Precision = Annotated[Literal["float32", "highest", "mixed"] | None, Option(help="[default: the checkpoint's]")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
 Run = Annotated[Path | None, Option(help="The run folder. [required, but for a dry run]")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only compile a step, and report its memory and FLOPs.")]
 Distributed = Annotated[bool, Option("--distributed", help="Join the other processes of a cluster job.")]
@@ -66,47 +66,8 @@ def demo(
     print(f"Report: {out / 'report' / 'report.html'}")
 
 
-@app.command()
-def convert(
-    source: Annotated[Path, Argument(help="A weight file, a run or checkpoint folder, or a hub id.")],
-    out: Annotated[Path, Argument(help="The checkpoint folder to write.")],
-    autoencoder: Annotated[Path | None, Option(help="Lola: the autoencoder's run folder, if not inside.")] = None,
-    context: Annotated[int | None, Option(min=1, help="Frames given. [default: Lola 1, Walrus as trained]")] = None,
-    jitter: Annotated[bool | None, Option(help="Walrus: shift patches at random. [default: as trained]")] = None,
-    patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
-    lead_time: Annotated[float | None, Option(help="Poseidon: the time of one step. [default: 0.05]")] = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Convert a PyTorch checkpoint."""
-    from jaxretro import checkpoint, converters
-    from jaxretro.weights import describe_parameters
-
-    checkpoint.require_writable(out, overwrite)
-    sim = converters.convert(
-        source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch, lead_time=lead_time
-    )
-    checkpoint.save(sim, out, overwrite=overwrite)
-    fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
-    print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
-
-
-@app.command()
-def export(
-    checkpoint: Checkpoint,
-    out: Annotated[Path, Argument(help="The folder to write.")],
-    allow_differences: Annotated[
-        bool, Option("--allow-differences", help="Export even if the PyTorch code would compute something else.")
-    ] = False,
-    without_noise: Annotated[bool, Option("--without-noise", help="Leave the noise branch out.")] = False,
-    overwrite: Overwrite = False,
-) -> None:
-    """Write a checkpoint for its family's PyTorch code."""
-    from jaxretro import converters
-
-    converters.export(
-        checkpoint, out, allow_differences=allow_differences, without_noise=without_noise, overwrite=overwrite
-    )
-    print(f"Wrote {out}")
+app.command()(converting.convert)
+app.command()(converting.export)
 
 
 @app.command()
