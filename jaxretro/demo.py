@@ -8,7 +8,7 @@ from typing import Any
 from jaxretro.backbones import family_config
 from jaxretro.data.simulation import SimulationConfig
 from jaxretro.errors import InputError, listing
-from jaxretro.evaluation.job import run_evaluation
+from jaxretro.evaluation.job import open_inputs, run_evaluation
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.settings import override, parse, settings, shipped, shipped_names
 from jaxretro.stages import Stages, claim
@@ -44,4 +44,4 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
 
     log.info("Evaluating on the test split")
     runs = [out / name for name in ("base", "finetuned", "retrofitted")]
-    return run_evaluation(runs, out / "data", out / "report", overwrite=True, seed=seed)
+    return run_evaluation(open_inputs(runs, out / "data"), out / "report", overwrite=True, seed=seed)

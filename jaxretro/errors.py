@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A file, setting or argument that cannot be used. The message names it and says why."""
 
 
+class MemoryLimitError(InputError, MemoryError):
+    """No settings fit the device. The message says what the leanest would need."""
+
+
 class DivergenceError(RuntimeError):
     """Training keeps giving non-finite gradients."""
 

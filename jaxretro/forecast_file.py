@@ -8,9 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxretro.devices import local_devices
 from jaxretro.errors import InputError
 from jaxretro.files import staged
-from jaxretro.forecast import first_nonfinite, stream
+from jaxretro.forecast import first_nonfinite, prepare, stream
+from jaxretro.forecast_sizing import fit_forecast
+from jaxretro.memory import Fit
 from jaxretro.progress import progress_bar
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
@@ -34,23 +37,15 @@ def write_forecast(
     steps: int | None,
     members: int | None,
     seed: int,
+    memory_gb: float | None = None,
 ) -> tuple[int, int]:
     """Forecasts from `trajectory[:start]`, one variable `(member, time, *space)` per channel.
 
     By default it starts as early as it can and runs to the trajectory's end. Returns the members and steps written.
     """
-    sim = sim.bind(trajectory)
-    trajectory = sim.binding.regrid(trajectory)
-    start = start or sim.span(sim.history_length)
-    if start > len(trajectory):
-        raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")
-    steps = steps or (len(trajectory) - start) // sim.time_stride
-    if not steps:
-        raise InputError(f"{trajectory.source} ends after the {start} frames given; say how many steps to forecast")
-    members = members or (16 if sim.is_probabilistic else 1)
-    chunks = stream(
-        sim, trajectory[:start], steps, members=members, key=jax.random.key(seed), devices=jax.local_devices()
-    )
+    sim, trajectory, start, steps, members = _with_defaults(sim, trajectory, start, steps, members)
+    key, devices = jax.random.key(seed), local_devices()
+    chunks = stream(sim, trajectory[:start], steps, members=members, key=key, devices=devices, memory_gb=memory_gb)
     frames = start - 1 + sim.time_stride * np.arange(1, steps + 1)
     coordinates = {"member": np.arange(members), "time": _times(trajectory, frames), **trajectory.coordinates}
 
@@ -76,6 +71,35 @@ def write_forecast(
     for member in np.flatnonzero(broken):
         log.warning("Member %d has non-finite values, first at step %d", member, broken[member])
     return members, steps
+
+
+def estimate_forecast(
+    sim: Simulator,
+    trajectory: Trajectory,
+    *,
+    start: int | None,
+    steps: int | None,
+    members: int | None,
+    memory_gb: float | None = None,
+) -> Fit:
+    """Only plans and compiles what `write_forecast` would run."""
+    sim, trajectory, start, steps, members = _with_defaults(sim, trajectory, start, steps, members)
+    forecast = prepare(sim, trajectory[:start], steps, members, devices=local_devices())
+    return fit_forecast(forecast, steps, memory_gb, streamed=True)
+
+
+def _with_defaults(
+    sim: Simulator, trajectory: Trajectory, start: int | None, steps: int | None, members: int | None
+) -> tuple[Simulator, Trajectory, int, int, int]:
+    sim = sim.bind(trajectory)
+    trajectory = sim.binding.regrid(trajectory)
+    start = start or sim.span(sim.history_length)
+    if start > len(trajectory):
+        raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")
+    steps = steps or (len(trajectory) - start) // sim.time_stride
+    if not steps:
+        raise InputError(f"{trajectory.source} ends after the {start} frames given; say how many steps to forecast")
+    return sim, trajectory, start, steps, members or (16 if sim.is_probabilistic else 1)
 
 
 def _times(trajectory: Trajectory, frames: Int[np.ndarray, " time"]) -> Float[np.ndarray, " time"]:

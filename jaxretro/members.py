@@ -33,8 +33,12 @@ def member_shards() -> int:
     return mesh.shape[MEMBERS] if MEMBERS in mesh.manual_axes else 1
 
 
+def divisors(number: int) -> list[int]:
+    return [count for count in range(1, number + 1) if number % count == 0]
+
+
 def largest_divisor(number: int, most: int) -> int:
-    return max(count for count in range(1, min(number, most) + 1) if number % count == 0)
+    return max(count for count in divisors(number) if count <= most)
 
 
 def map_members(function: Callable[[int, PyTree], PyTree], members: int, arrays: PyTree, limits: Limits) -> PyTree:

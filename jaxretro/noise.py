@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from jaxretro.errors import InputError, listing
 from jaxretro.layers.linear import Mlp
 from jaxretro.layers.norms import LayerNorm
-from jaxretro.layers.stack import stack
+from jaxretro.layers.stack import map_blocks, stack
 from jaxretro.settings import parse, settings
 
 if TYPE_CHECKING:
@@ -56,8 +56,8 @@ class NoiseEmbedding(nnx.Module):
 def apply_heads(
     heads: Mlp, embedding: Float[Array, "batch embedding"], parts: int
 ) -> Float[Array, "block part batch width"]:
-    """Runs a stack of AdaLN heads, one per block, in one batched product."""
-    outputs = jax.vmap(lambda head: head(embedding))(heads)
+    """Runs a stack of AdaLN heads, one per block."""
+    outputs = map_blocks(lambda head: head(embedding), heads)
     return rearrange(outputs, "block batch (part width) -> block part batch width", part=parts)
 
 

@@ -1,7 +1,8 @@
 """Calling a network from inside a function that JAX traces."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 from flax import nnx
@@ -9,14 +10,17 @@ from flax import nnx
 from jaxretro.errors import InputError, listing
 from jaxretro.weights import copied, named_variables
 
+if TYPE_CHECKING:
+    from jaxretro.simulator import Simulator
+
 # Flax's transforms write the first two back even if they are unchanged, and nothing reads the third.
 _UNWATCHED = (nnx.Param, nnx.BatchStat, nnx.Intermediate)
 
 
-def purely(module: nnx.Module, method: str) -> Callable[..., Any]:
+def purely(module: "Simulator", method: str) -> Callable[..., Any]:
     """The method, called on a fresh copy: `nnx.scan` and its kin take only a module made in the trace at hand.
 
-    What it writes to that copy would be lost, so it is refused.
+    What it writes to that copy would be lost, so it is refused. Where the simulator takes no TF32, no layer in it does.
     """
 
     def call(*arguments: Any) -> Any:
@@ -25,7 +29,8 @@ def purely(module: nnx.Module, method: str) -> Callable[..., Any]:
             if isinstance(layer, nnx.BatchNorm):
                 layer.momentum = _REFUSING_MOMENTUM  # type: ignore[assignment]
         before = _watched(copy)
-        result = getattr(copy, method)(*arguments)
+        with jax.default_matmul_precision("highest") if _is_exact(module) else nullcontext():
+            result = getattr(copy, method)(*arguments)
         if changed := [name for name, array in _watched(copy).items() if array is not before.get(name)]:
             raise InputError(
                 f"{method} writes to {listing(changed, 3)}, which no later call would see. Carry such values in "
@@ -34,6 +39,10 @@ def purely(module: nnx.Module, method: str) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def _is_exact(sim: "Simulator") -> bool:
+    return sim.precision == "highest" or (sim.precision == "float32" and not sim.allows_tf32)
 
 
 def _watched(module: nnx.Module) -> dict[str, Any]:

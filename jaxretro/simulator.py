@@ -70,6 +70,8 @@ class Simulator(Precise):
     family: ClassVar[str | None] = None
     #: False for a part of a simulator that is trained on its own.
     forecasts: ClassVar[bool] = True
+    #: Whether `float32` lets a GPU round the operands of products to TF32, as the family's PyTorch code does.
+    allows_tf32: ClassVar[bool] = True
 
     def __init__(self, binding: Binding, *, history_length: int, frames_per_call: int, window_length: int) -> None:
         self.binding = binding

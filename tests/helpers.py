@@ -112,12 +112,16 @@ def seeded_weight(key, shape):
     return seeded(key, *shape) / np.float32(np.sqrt(np.prod(shape[1:]) if len(shape) > 1 else 1))
 
 
-def small_model(family):
+def small_model(family, **changes):
     """With seeded weights, drop path, and for Walrus jitter and heads that cuDNN takes only when padded."""
-    settings = {
-        "walrus": {"width": 24, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8},
-        "poseidon": {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2},
-    }[family] | {"drop_path": 0.5}
+    settings = (
+        {
+            "walrus": {"width": 24, "blocks": 2, "heads": 2, "inner": 2, "dimensions": [2], "history": 2, "patch": 8},
+            "poseidon": {"size": 16, "width": 8, "depths": [2], "heads": [2], "skips": [1], "window": 2},
+        }[family]
+        | {"drop_path": 0.5}
+        | changes
+    )
     data = [jaxretro.Trajectory(seeded("flow", 6, 16, 16, 1), names=["u"], boundaries=["periodic", "wall"])]
     shapes = jax.eval_shape(
         lambda key: jaxretro.retrofit(build(family, settings, data, key), key=key), jax.random.key(0)

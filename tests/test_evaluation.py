@@ -20,7 +20,7 @@ KEY = jax.random.key(0)
 
 
 def test_scores_are_those_of_plain_rollouts_on_shared_frames(monkeypatch):
-    monkeypatch.setattr("jaxretro.forecast._CHUNK_FRAMES", 9)
+    monkeypatch.setattr("jaxretro.forecast_sizing._CHUNK_FRAMES", 9)
     reads, read = [], Plan.truth
     monkeypatch.setattr(Plan, "truth", lambda *arguments: reads.append(arguments[-1]) or read(*arguments))
     names = ("u", "v")
@@ -125,7 +125,8 @@ def test_perturbations_have_the_stated_size_and_keep_a_logarithm_defined():
     still.binding = Binding(channels=(Channel(name="u", transform="log", std=7),))
     data = [Trajectory(np.random.default_rng(0).lognormal(0, 3, size=(200, 500, 1)), names=["u"])]
     plan = make_plan({"still": still}, data, data, members=8, start=2, steps=1)
-    row = forecasters.perturbed(still, plan, 8, jax.devices()[:1], Spans(data, 1), amplitude=0.5)
+    team = forecasters.Team(jax.devices()[:1], {"member_chunk": 8, "frame_chunk": None})
+    row = forecasters.perturbed(still, plan, 8, team, Spans(data, 1), amplitude=0.5)
     [forecast] = row.chunks(data[0][:2], 1, KEY)
     assert np.log(forecast / data[0].fields[None, 1:2]).std() == pytest.approx(0.5 * 3, rel=0.05)
 

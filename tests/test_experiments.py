@@ -1,27 +1,18 @@
 """The shipped configs at full size, on shapes alone."""
 
-import functools
 import math
 
-import jax
-import numpy as np
 import pytest
+from full_size import EULER, MIXTURE, RB, SHEAR, TRL, VI, configured, prepared
 from helpers import DATA
 
-from jaxretro import InputError, Trajectory, open_well
-from jaxretro.backbones import blank
-from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
-from jaxretro.backbones.poseidon.simulator import raw_binding
-from jaxretro.settings import shipped
+from jaxretro import InputError
 from jaxretro.training.composition import config_names
-from jaxretro.training.job import job_config, starting_model
+from jaxretro.training.job import job_config
 from jaxretro.training.plan import make_plan
 from jaxretro.weights import count_parameters
 
-RB, EULER, SHEAR = SINGLE = "rayleigh_benard", "euler_multi_quadrants", "shear_flow"
-TRL, VI, MIXTURE = "turbulent_radiative_layer_2D", "viscoelastic_instability", "halfwalrus_mixture"
-GRIDS = {RB: (512, 128), SHEAR: (256, 512), TRL: (128, 384), "helmholtz_staircase": (1024, 256)}
-GRIDS |= {"acoustic_scattering_maze": (256, 256), "gray_scott_reaction_diffusion": (128, 128)}
+SINGLE = RB, EULER, SHEAR
 
 #: Tables 4 to 6: the datasets, the samples, and for each dataset the two rates. The first dataset is the one traced.
 PAPER = {
@@ -52,46 +43,6 @@ PARAMETERS = {
 }
 
 
-def configured(name, dataset):
-    source = {"base": "family", "autoencoder": "family"}.get(name.split("/")[1], "checkpoint")
-    source = "checkpoint" if name == "poseidon/base" else "autoencoder" if name == "lola/base" else source
-    source = "autoencoder" if name.endswith("scratch") else source
-    return job_config(f"paper/{name}", [f"dataset={dataset}", "data=d", *[f"{source}=c"] * (source != "family")])
-
-
-def full_size(part):
-    """The fields of the miniature on the real grid, in no memory."""
-    if part.startswith("gray"):
-        described = {"names": ["A", "B"], "boundaries": "periodic", "dataset": part}
-        return Trajectory(np.broadcast_to(np.float32(1), (40, *GRIDS[part], 2)), **described)
-    small = open_well(DATA / "well" / part.replace("discontinuous", "maze"), "train")[0]
-    grid, constants = GRIDS.get(small.dataset.name, (512, 512)), small.constant_names
-    return Trajectory(
-        np.broadcast_to(np.float32(1), (40, *grid, len(small.names))),
-        constant_fields=np.ones((*grid, len(constants))) if constants else None,
-        constant_names=constants or None,
-        **{key: getattr(small, key) for key in ("names", "boundaries", "scalars", "dataset")},
-    )
-
-
-@functools.cache
-def prepared(name, dataset):
-    """The config, the data, and the shapes of the model after all earlier stages."""
-    config, family = configured(name, dataset), name.split("/")[0]
-    data = [full_size(part) for part in shipped(f"datasets/{dataset}")["parts"]]
-    if name == "poseidon/base":
-        earlier = blank(Poseidon, PoseidonConfig(), raw_binding(PoseidonConfig()), None)
-    elif config.checkpoint:
-        earlier = prepared(f"{family}/base", MIXTURE if family == "halfwalrus" else dataset)[2]
-    else:
-        earlier = config.autoencoder and prepared("lola/autoencoder", dataset)[2]
-    return (
-        config,
-        data,
-        jax.eval_shape(lambda x: starting_model(config, data, x).adapt(data, jax.random.key(0)), earlier),
-    )
-
-
 def test_every_shipped_config_is_listed_here():
     assert set(config_names()) == {"adapt", "finetune", *(f"paper/{name}" for name in PAPER)}
 
@@ -109,7 +60,7 @@ def test_settings_are_the_papers(name):
 def test_a_step_traces_at_full_size(name):
     config, data, sim = prepared(name, PAPER[name][0][0])
     plan = make_plan(sim, data, config, None)
-    state, metrics = plan.trainer(plan.sim).trace(list(plan.batch_shapes())[-1]).out_info
+    state, metrics = plan.trainer(plan.sim).trace(plan.batch_shapes(plan.wants_cache)[-1]).out_info
     assert metrics.loss.shape == ()
     counts = count_parameters(sim)
     assert 1.8e8 < sum(math.prod(x.shape) for x in state.parameters.values()) <= counts["backbone"] + counts["new"]
@@ -129,7 +80,9 @@ def test_a_dataset_is_found_by_name_or_the_download_is_named(tmp_path):
 
 
 def test_a_users_file_extends_others_and_rows_follow_the_files(tmp_path):
-    (tmp_path / "lab.yaml").write_text("extends: paper/lola/retrofit\nnoise: {blocks: half}\ncheckpoint: c")
+    (tmp_path / "lab.yaml").write_text(
+        "extends: paper/lola/retrofit\nnoise: {blocks: half}\ncheckpoint: c\naccumulation: 2"
+    )
     (tmp_path / "mine.yaml").write_text(f"extends: lab.yaml\ndata: {DATA / 'well/shear_flow'}")
     config = job_config(str(tmp_path / "mine.yaml"), ["noise.features=16", "batch=3", "augment.flips=[y]"])
     assert (config.noise_rate, config.noise.features, config.noise.blocks) == (3e-3, 16, "half")

@@ -58,7 +58,7 @@ def test_devices_and_chunks_of_members_and_frames_change_nothing(probabilistic, 
 
 
 def test_each_members_first_nonfinite_step_is_reported(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("jaxretro.forecast._CHUNK_FRAMES", 4)
+    monkeypatch.setattr("jaxretro.forecast_sizing._CHUNK_FRAMES", 4)
     sim = retrofit(Extrapolator(), key=KEY)
     name = "modulation.heads.output.kernel"
     sim, trajectory = with_arrays(sim, {name: 1e6 * named_arrays(sim)[name]}), random_walks(grid=(4,))[0]

@@ -29,6 +29,12 @@ KEY = jax.random.key(0)
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def untried(monkeypatch):
+    """On a GPU, a kernel that lost its trial would leave these tests comparing the plain path with itself."""
+    monkeypatch.setattr("jaxretro.layers.checks._can_try", lambda _: False)
+
+
 def normed(as_kernel, x, branch, bias, gate):
     def step(x, branch, gate):
         return x, x + gate * standardise(branch)

@@ -14,12 +14,12 @@ from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relati
 from jaxretro import InputError, TrainConfig, Trajectory, load, retrofit, rollout, train
 from jaxretro.backbones import DiffusionConfig, as_denoiser
 from jaxretro.checkpoint import read_arrays, saved_steps
+from jaxretro.costs import count_flops
 from jaxretro.data.windows import Unrolled, Windows
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
 from jaxretro.simulator import Encoded, Prediction
 from jaxretro.training.config import at_equal_compute, matched_finetuning
-from jaxretro.training.estimate import count_flops
 from jaxretro.training.objectives import score, spectral_score
 from jaxretro.training.plan import make_plan
 from jaxretro.training.recipe import retrofit_config

@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 
 from jaxretro import TrainConfig, retrofit
 from jaxretro.backbones.lola import Lola
+from jaxretro.costs import count_flops
 from jaxretro.data.batches import batches
 from jaxretro.data.windows import Windows
 from jaxretro.members import MEMBERS
 from jaxretro.simulator import Prediction
 from jaxretro.training.auto_precision import choose_precision
-from jaxretro.training.estimate import count_flops, estimate
+from jaxretro.training.estimate import estimate
 from jaxretro.training.mesh import SAMPLES, make_mesh
 from jaxretro.training.objectives import WindowLoss, score
 from jaxretro.training.optimizer import epoch_factors, rate_factor
@@ -100,7 +101,7 @@ def test_the_cudnn_step_lowers_for_a_gpu(probabilistic, family, monkeypatch):
     traced = traced_step(sim.with_precision("mixed"), first_batch(sim, data))
     assert "SoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
     counted = count_flops(traced.jaxpr.jaxpr)
-    monkeypatch.setattr("jaxretro.training.estimate._ATTENTION_PRODUCTS", {})
+    monkeypatch.setattr("jaxretro.costs._PRODUCTS", {"dot_general"})
     assert counted > count_flops(traced.jaxpr.jaxpr)
 
 
@@ -194,6 +195,6 @@ def test_a_dry_run_counts_every_turn_of_a_loop_and_sees_what_sharding_saves():
     assert count_flops(looped.jaxpr) == 5 * 2 * 8**3
     sim = retrofit(Extrapolator(), key=jax.random.key(0))
     whole, sharded = (estimate(sim, random_walks(), {"batch": 8, "fsdp": fsdp}) for fsdp in (False, True))
-    assert whole.state_bytes > 3 * whole.given_bytes
-    assert sharded.state_bytes < 1.1 * whole.state_bytes / jax.device_count()
-    assert whole.flops == sharded.flops > 0
+    assert whole.fit.need.held_bytes > 3 * whole.given_bytes
+    assert sharded.fit.need.held_bytes < 1.1 * whole.fit.need.held_bytes / jax.device_count()
+    assert whole.fit.flops == sharded.fit.flops > 0

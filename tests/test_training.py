@@ -142,10 +142,10 @@ def test_a_short_trajectory_is_named(sim):
 @pytest.mark.parametrize(
     ("dataset", "assignments", "expected"),
     [
-        ("mine", [], (1e-4, 3e-4, 1)),
-        ("shear_flow", [], (1e-4, 3e-3, 2)),
-        ("euler_multi_quadrants_openBC", [], (3e-5, 1e-4, 4)),
-        ("euler_multi_quadrants_openBC", ["batch=6", "noise_rate=1e-2"], (3e-5, 1e-2, 2)),
+        ("mine", [], (1e-4, 3e-4, None)),
+        ("shear_flow", ["accumulation=2"], (1e-4, 3e-3, 2)),
+        ("euler_multi_quadrants_openBC", [], (3e-5, 1e-4, None)),
+        ("euler_multi_quadrants_openBC", ["batch=6", "noise_rate=1e-2"], (3e-5, 1e-2, None)),
     ],
 )
 def test_retrofit_defaults_are_the_papers(deterministic, dataset, assignments, expected):

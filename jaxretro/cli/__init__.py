@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,9 @@ def reporting() -> Iterator[None]:
     log = logging.getLogger("jaxretro")
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)
+    if not shutil.which("nvidia-smi"):
+        # The dry-run extra brings CUDA's plugin, whose failure to start is no news where there is no driver.
+        logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "plugin configuration" not in str(record.msg))
     try:
         yield
     except (InputError, DivergenceError, OSError, MemoryError) as error:

@@ -1,8 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -27,24 +28,46 @@ Steps = Annotated[int | None, Option(min=1, help="Frames to predict. [default: t
 Seed = Annotated[int, Option(min=0, max=10**8)]
 Precision = Annotated[Literal["float32", "highest", "mixed"] | None, Option(help="[default: the checkpoint's]")]
 Run = Annotated[Path | None, Option(help="The run folder. [required, but for a dry run]")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only compile a step, and report its memory and FLOPs.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only plan and compile, and report the memory and FLOPs.")]
+Device = Annotated[str | None, Option(help="h100 or a100: a dry run compiles for that GPU, without one.")]
+Devices = Annotated[int | None, Option(min=1, max=4096, help="How many such GPUs. [default: 1]")]
 Distributed = Annotated[bool, Option("--distributed", help="Join the other processes of a cluster job.")]
-MemberChunk = Annotated[int | None, Option(min=1, help="Members at once on a device, to save memory.")]
-FrameChunk = Annotated[int | None, Option(min=1, help="Frames decoded at once, to save memory.")]
+Memory = Annotated[float | None, Option(help="The GB to take on each device. [default: what it offers]")]
+MemberChunk = Annotated[int | None, Option(min=1, help="Members at once on a device. [default: as fit]")]
+FrameChunk = Annotated[int | None, Option(min=1, help="Frames decoded at once. [default: as fit]")]
 
-_FORECAST_REMEDIES = "pass --member-chunk 1, --frame-chunk 1 or --precision mixed"
+_FORECAST_REMEDIES = "set --memory-gb below the plan's figure, or pass --member-chunk 1 and --frame-chunk 1"
+
+
+def _target(dry_run: bool, device: str | None, devices: int | None) -> AbstractContextManager[None]:
+    """The context in which a command works: this machine's devices, or those that its dry run names."""
+    if device is None:
+        if devices is not None:
+            raise InputError("--devices counts the GPUs of a dry run; name their kind with --device")
+        return nullcontext()
+    if not dry_run:
+        raise InputError("--device is for --dry-run; a real run takes the devices that JAX finds")
+    from jaxretro.offline import compiling_for
+
+    return compiling_for(device, devices or 1)
+
+
+def _require_out(out: Path | None, dry_run: bool, what: str) -> Path | None:
+    """Where to write, or None for a dry run."""
+    if out is None and not dry_run:
+        raise InputError(f"name the {what} with --out")
+    return None if dry_run else out
 
 
 def _start_training(out: Path | None, dry_run: bool, distributed: bool) -> Path | None:
     """The folder to train in, or None for a dry run."""
     from jaxretro.training.hosts import is_first, join_processes
 
-    if out is None and not dry_run:
-        raise InputError("name the run folder with --out")
+    out = _require_out(out, dry_run, "run folder")
     join_processes(distributed)
     if not is_first():
         logging.getLogger("jaxretro").setLevel(logging.ERROR)
-    return None if dry_run else out
+    return out
 
 
 @app.command()
@@ -77,6 +100,8 @@ def retrofit(
     assignments: Assignments = None,
     out: Run = None,
     dry_run: DryRun = False,
+    device: Device = None,
+    devices: Devices = None,
     distributed: Distributed = False,
     recipe: Annotated[str, Option(help="paper, or calibrated, which also trains on rollouts and spectra.")] = "paper",
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
@@ -84,6 +109,7 @@ def retrofit(
     members: Annotated[int | None, Option(help="Members per window.")] = None,
     seed: Annotated[int | None, Option()] = None,
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    memory_gb: Memory = None,
 ) -> None:
     """Add a noise branch and fine-tune on the fair CRPS.
 
@@ -91,10 +117,18 @@ def retrofit(
     """
     from jaxretro.training.recipe import run_retrofit
 
-    options = {"steps": steps, "batch": batch, "members": members, "seed": seed, "save_every": save_every}
+    options = {
+        "steps": steps,
+        "batch": batch,
+        "members": members,
+        "seed": seed,
+        "save_every": save_every,
+        "memory_gb": memory_gb,
+    }
     given = [f"{key}={value}" for key, value in options.items() if value is not None]
-    folder = _start_training(out, dry_run, distributed)
-    estimate = run_retrofit(checkpoint, data, folder, given + (assignments or []), recipe)
+    with _target(dry_run, device, devices):
+        folder = _start_training(out, dry_run, distributed)
+        estimate = run_retrofit(checkpoint, data, folder, given + (assignments or []), recipe)
     print(estimate or f"Finished {out}")
 
 
@@ -104,7 +138,10 @@ def train(
     assignments: Assignments = None,
     out: Run = None,
     dry_run: DryRun = False,
+    device: Device = None,
+    devices: Devices = None,
     distributed: Distributed = False,
+    memory_gb: Memory = None,
 ) -> None:
     """Run any other training, from a checkpoint or from scratch.
 
@@ -112,7 +149,9 @@ def train(
     """
     from jaxretro.training.job import job_config, run_job
 
-    estimate = run_job(job_config(config, assignments or []), _start_training(out, dry_run, distributed))
+    given = [] if memory_gb is None else [f"memory_gb={memory_gb}"]
+    with _target(dry_run, device, devices):
+        estimate = run_job(job_config(config, given + (assignments or [])), _start_training(out, dry_run, distributed))
     print(estimate or f"Finished {out}")
 
 
@@ -121,7 +160,7 @@ def train(
 def rollout(
     checkpoint: Checkpoint,
     data: Data,
-    out: Annotated[Path, Option(help="The NetCDF file to write.")],
+    out: Annotated[Path | None, Option(help="The NetCDF file to write. [required, but for a dry run]")] = None,
     split: Split = None,
     trajectory: Annotated[int, Option(min=0, help="Which trajectory to start from.")] = 0,
     start: Start = None,
@@ -129,24 +168,35 @@ def rollout(
     members: Annotated[int | None, Option(min=1, help="[default: 16, or 1 for a deterministic model]")] = None,
     seed: Seed = 0,
     precision: Precision = None,
+    memory_gb: Memory = None,
     member_chunk: MemberChunk = None,
     frame_chunk: FrameChunk = None,
+    dry_run: DryRun = False,
+    device: Device = None,
+    devices: Devices = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write an ensemble forecast that xarray opens."""
-    from jaxretro.checkpoint import load
+    from jaxretro.checkpoint import load_on_host
     from jaxretro.compilation import cache_compilations
     from jaxretro.data.well import open_preferring
-    from jaxretro.forecast_file import require_writable, write_forecast
+    from jaxretro.forecast_file import estimate_forecast, require_writable, write_forecast
 
-    require_writable(out, overwrite)
+    if out := _require_out(out, dry_run, "NetCDF file"):
+        require_writable(out, overwrite)
     dataset = open_preferring(data, split, default="test")
     if trajectory >= len(dataset):
         raise InputError(f"there is no trajectory {trajectory}: {data} has {len(dataset)}, counted from 0")
+    options: dict[str, Any] = {"start": start, "steps": steps, "members": members, "memory_gb": memory_gb}
+    with _target(dry_run, device, devices):
+        sim = load_on_host(checkpoint).with_limits(member_chunk=member_chunk, frame_chunk=frame_chunk)
+        sim = sim.with_precision(precision or sim.precision)
+        if out is None:
+            fit = estimate_forecast(sim, dataset[trajectory], **options)
+            print(f"{fit}\nFLOPs of matrix products in a chunk, over all devices: {fit.flops:.3g}")
+            return
     cache_compilations()
-    sim = load(checkpoint)
-    sim = sim.with_precision(precision or sim.precision).with_limits(member_chunk=member_chunk, frame_chunk=frame_chunk)
-    members, steps = write_forecast(sim, dataset[trajectory], out, start=start, steps=steps, members=members, seed=seed)
+    members, steps = write_forecast(sim, dataset[trajectory], out, seed=seed, **options)
     print(f"Wrote {out}: {members} members, {steps} frames")
 
 
@@ -155,7 +205,7 @@ def rollout(
 def evaluate(
     checkpoints: Annotated[list[Path], Argument(help="Checkpoints or run folders.")],
     data: Annotated[list[Path], Option(help="A Well dataset's folder, or one file. Repeat it to score several.")],
-    out: Annotated[Path, Option(help="The report folder.")],
+    out: Annotated[Path | None, Option(help="The report folder. [required, but for a dry run]")] = None,
     split: Split = None,
     trajectories: Annotated[int | None, Option(min=1, help="Score only the first so many of each.")] = None,
     start: Start = None,
@@ -173,31 +223,31 @@ def evaluate(
     ] = "paper",
     seed: Seed = 0,
     precision: Precision = None,
+    memory_gb: Memory = None,
     member_chunk: MemberChunk = None,
     frame_chunk: FrameChunk = None,
+    dry_run: DryRun = False,
+    device: Device = None,
+    devices: Devices = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Score models beside reference rows, and report whether one is better."""
     from jaxretro.cli.printing import print_summary
-    from jaxretro.evaluation.job import run_evaluation
+    from jaxretro.evaluation.job import estimate_evaluation, open_inputs, run_evaluation
+    from jaxretro.evaluation.report import require_writable
 
-    evaluation = run_evaluation(
-        checkpoints,
-        data,
-        out,
-        split=split,
-        trajectories=trajectories,
-        precision=precision,
-        limits={"member_chunk": member_chunk, "frame_chunk": frame_chunk},
-        overwrite=overwrite,
-        members=members,
-        start=start,
-        steps=steps,
-        seed=seed,
-        baseline=baseline,
-        perturbation=perturbation,
-        conventions=conventions,
-    )
+    if out := _require_out(out, dry_run, "report folder"):
+        require_writable(out, overwrite)
+    limits = {"member_chunk": member_chunk, "frame_chunk": frame_chunk}
+    options: dict[str, Any] = {"members": members, "start": start, "steps": steps, "memory_gb": memory_gb}
+    options |= {"perturbation": perturbation, "conventions": conventions}
+    with _target(dry_run, device, devices):
+        inputs = open_inputs(checkpoints, data, split, trajectories, baseline, precision, limits)
+        if out is None:
+            fit = estimate_evaluation(inputs, **options)
+            print(f"{fit}\nFLOPs of matrix products in the largest row's chunk: {fit.flops:.3g}")
+            return
+    evaluation = run_evaluation(inputs, out, overwrite=overwrite, seed=seed, **options)
     print_summary(evaluation)
     print(f"Report: {out / 'report.html'}")
 

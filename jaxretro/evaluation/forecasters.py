@@ -14,7 +14,9 @@ from jaxretro.averaging import average_down
 from jaxretro.binding import Binding
 from jaxretro.data.spans import Spans
 from jaxretro.evaluation.plan import Plan
-from jaxretro.forecast import spread, stream
+from jaxretro.forecast import prepare
+from jaxretro.forecast_sizing import limited
+from jaxretro.memory import Settings
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
@@ -28,25 +30,30 @@ class Forecaster(NamedTuple):
     chunks: Callable[[Trajectory, int, Key[Array, ""]], Iterator[Chunk]]
 
 
-def simulator(sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device]) -> Forecaster:
+class Team(NamedTuple):
+    """The devices that work on one trajectory, and the memory settings that fit them."""
+
+    devices: Sequence[jax.Device]
+    settings: Settings
+
+
+def simulator(sim: Simulator, plan: Plan, members: int, team: Team) -> Forecaster:
     members = members if sim.is_probabilistic else 1
-    return Forecaster(members, partial(_streamer(sim, plan, members, devices), members=members))
+    return Forecaster(members, partial(_streamer(sim, plan, team), members=members))
 
 
-def perturbed(
-    sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device], climate: Spans, amplitude: float
-) -> Forecaster:
+def perturbed(sim: Simulator, plan: Plan, members: int, team: Team, climate: Spans, amplitude: float) -> Forecaster:
     """A deterministic model, each member started from the history plus the scaled difference of two random frames.
 
     White noise would be damped in a step. Such a difference has the flow's own scales, and it keeps the linear
     constraints that all frames obey, such as zero divergence.
     """
-    stream_from = _streamer(sim, plan, members, devices)
+    stream_from = _streamer(sim, plan, team)
 
     def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
         frames = _draw_frames(climate, sim.binding, 2 * members, key)
         sim.binding.check_values(frames, "the frames that the perturbed row (--perturbation 0 omits it) draws from")
-        return stream_from(history, count, key, perturbations=_differences(frames, amplitude, sim.binding))
+        return stream_from(history, count, key, 1, perturbations=_differences(frames, amplitude, sim.binding))
 
     return Forecaster(members, chunks)
 
@@ -65,19 +72,16 @@ def climatology(plan: Plan, members: int, climate: Spans) -> Forecaster:
     return Forecaster(members, chunks)
 
 
-def _streamer(
-    sim: Simulator, plan: Plan, members: int, devices: Sequence[jax.Device]
-) -> Callable[..., Iterator[Chunk]]:
+def _streamer(sim: Simulator, plan: Plan, team: Team) -> Callable[..., Iterator[Chunk]]:
     """`stream` with the plan's chunks, frames, grid and order of fields."""
-    sim, mesh = spread(sim, members, devices)  # once, and not for each trajectory
-    team = None if mesh is None else devices
     every = plan.stride // sim.time_stride
     size = plan.chunk * every
     align = partial(_aligned, every=every, grid=plan.grid, order=tuple(map(sim.names.index, plan.binding.names)))
     is_aligned = (every, sim.names, sim.binding.grid) == (1, plan.binding.names, plan.binding.grid)
 
-    def chunks(history: Trajectory, count: int, key: Array, **options: Any) -> Iterator[Chunk]:
-        forecast = stream(sim, history, count * size, key=key, chunk=size, devices=team, **options)
+    def chunks(history: Trajectory, count: int, key: Array, members: int, perturbations: Any = None) -> Iterator[Chunk]:
+        rollout = prepare(sim, history, count * size, members, key, None, team.devices, perturbations)
+        forecast = limited(rollout, team.settings).chunks(count * size, size)
         return forecast if is_aligned else map(align, forecast)
 
     return chunks

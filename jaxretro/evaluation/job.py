@@ -4,40 +4,48 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxretro.checkpoint import load
+from jaxretro.checkpoint import load_on_host
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.well import find_splits, open_preferring, open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import REFERENCES, Evaluation
-from jaxretro.evaluation.scoring import evaluate
+from jaxretro.evaluation.scoring import evaluate, set_up
 from jaxretro.layers.precision import Precision
+from jaxretro.memory import Fit
+from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
 
-def run_evaluation(
+class Inputs(NamedTuple):
+    """What `evaluate` takes from files. The weights stay on the host until they are known to fit."""
+
+    models: dict[str, Simulator]
+    data: list[Trajectory]
+    climate: list[Trajectory] | None
+    regimes: list[str]
+    baseline: str | None
+    title: str
+
+
+def open_inputs(
     checkpoints: Sequence[Path],
     dataset: Path | Sequence[Path],
-    out: Path,
-    *,
     split: str | None = None,
     trajectories: int | None = None,
     baseline: str | None = None,
     precision: Precision | None = None,
     limits: Mapping[str, int | None] | None = None,
-    overwrite: bool = False,
-    **options: Any,
-) -> Evaluation:
-    """Several datasets are scored as one, each with its first `trajectories`. `options` go to `evaluate`.
+) -> Inputs:
+    """Several datasets are scored as one, each with its first `trajectories`.
 
     `baseline` is a row's name, or the path of one of the checkpoints.
     """
-    require_writable(out, overwrite)
     paths = [dataset] if isinstance(dataset, Path) else list(dataset)
     datasets = [open_preferring(path, split, default="test") for path in paths]
     files = [file.path.resolve() for dataset in datasets for file in dataset.files]
@@ -51,16 +59,27 @@ def run_evaluation(
     if baseline is not None and baseline not in (*names, *REFERENCES):
         by_path = {path.resolve(): name for path, name in zip(checkpoints, names, strict=True)}
         baseline = by_path.get(Path(baseline).resolve(), baseline)
-    models = {name: load(path) for name, path in zip(names, checkpoints, strict=True)}
+    models = {name: load_on_host(path) for name, path in zip(names, checkpoints, strict=True)}
     models = {
         name: sim.with_precision(precision or sim.precision).with_limits(**limits or {}) for name, sim in models.items()
     }
+    title = f"Evaluation on {listing(dict.fromkeys(dataset.name for dataset in datasets))}"
+    return Inputs(models, data, climate, regimes, baseline, title)
+
+
+def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **options: Any) -> Evaluation:
+    """`options` go to `evaluate`."""
+    require_writable(out, overwrite)
     cache_compilations()
     out.mkdir(parents=True, exist_ok=True)
+    models, data, climate, regimes, baseline, title = inputs
     evaluation = evaluate(models, data, climate=climate, regimes=regimes, baseline=baseline, **options)
-    title = f"Evaluation on {listing(dict.fromkeys(dataset.name for dataset in datasets))}"
     write_report(evaluation, out, title, overwrite=overwrite)
     return evaluation
+
+
+def estimate_evaluation(inputs: Inputs, **options: Any) -> Fit:
+    return set_up(inputs.models, inputs.data, inputs.climate or inputs.data, baseline=inputs.baseline, **options).fit
 
 
 def _open_climate(paths: Sequence[Path]) -> list[Trajectory] | None:

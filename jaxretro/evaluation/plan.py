@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, listing
-from jaxretro.forecast import default_chunk
+from jaxretro.forecast_sizing import default_chunk
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory, require_one_grid
 
@@ -25,6 +25,7 @@ class Plan:
         stride: frames of the data from one scored frame to the next.
         lengths: scored frames of each trajectory.
         chunk: scored frames at once. A trajectory's last chunk is filled up, so each program is compiled for one shape.
+        unit: the shortest chunk that holds whole network calls of every model.
     """
 
     binding: Binding
@@ -33,6 +34,7 @@ class Plan:
     stride: int
     lengths: tuple[int, ...]
     chunk: int
+    unit: int
 
     @property
     def leads(self) -> Int[np.ndarray, " lead"]:
@@ -80,8 +82,9 @@ def make_plan(
         require_one_grid([sim.binding.regrid(trajectory) for trajectory in (*data, *climate)])
 
     lengths = tuple(len(range(start - 1 + stride, len(trajectory), stride)[:steps]) for trajectory in data)
-    chunk = _chunk_length(sims, data[0], members, stride, lengths)
-    return Plan(binding, binding.regrid(data[0]).grid, start, stride, lengths, chunk)
+    unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride
+    chunk = _chunk_length(sims, data[0], members, stride, lengths, unit)
+    return Plan(binding, binding.regrid(data[0]).grid, start, stride, lengths, chunk, unit)
 
 
 def _shared_fields(models: Mapping[str, Simulator]) -> Binding:
@@ -94,9 +97,10 @@ def _shared_fields(models: Mapping[str, Simulator]) -> Binding:
     return dataclasses.replace(binding, grid=tuple(map(min, zip(*grids, strict=True))) or None)
 
 
-def _chunk_length(sims: list[Simulator], example: Trajectory, members: int, stride: int, lengths: Sequence[int]) -> int:
-    """Of the lengths that fit in memory and hold whole network calls of every model, the one that wastes least."""
-    unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride
+def _chunk_length(
+    sims: list[Simulator], example: Trajectory, members: int, stride: int, lengths: Sequence[int], unit: int
+) -> int:
+    """Of the multiples of `unit` up to a stream's usual chunk, the one that wastes least."""
     most = min(
         default_chunk(members, (*sim.binding.regrid(example).grid, len(sim.names))) * sim.time_stride // stride
         for sim in sims

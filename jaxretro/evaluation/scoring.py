@@ -1,5 +1,7 @@
 """Rolling models out over whole trajectories and scoring them, chunk by chunk, on the device."""
 
+import dataclasses
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,10 +16,11 @@ from jaxtyping import Array, Key
 
 from jaxretro.data.spans import Spans
 from jaxretro.data.well import WellDataset
+from jaxretro.devices import local_devices
 from jaxretro.errors import InputError, by, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
-from jaxretro.evaluation.forecasters import Forecaster
+from jaxretro.evaluation.forecasters import Forecaster, Team
 from jaxretro.evaluation.measures import (
     ForecastMeasures,
     TruthMeasures,
@@ -28,12 +31,17 @@ from jaxretro.evaluation.measures import (
 from jaxretro.evaluation.plan import Plan, make_plan
 from jaxretro.evaluation.regimes import NO_REGIME, find_regimes
 from jaxretro.evaluation.results import REFERENCES, Evaluation
+from jaxretro.evaluation.sizing import fit_evaluation
 from jaxretro.evaluation.tally import Tally
+from jaxretro.memory import Fit
 from jaxretro.progress import progress_bar
+from jaxretro.rolling import place
 from jaxretro.scores.bootstrap import RESAMPLES
 from jaxretro.scores.conventions import find_conventions
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PERTURBATION = 0.1
 
@@ -45,6 +53,16 @@ class _Measured(NamedTuple):
     part: range
     measures: tuple[TruthMeasures, dict[str, ForecastMeasures]]
     shots: tuple[Any, dict[str, Any]] | None
+
+
+class Setup(NamedTuple):
+    """`models` are bound to the data, and `perturbed` names the one of that row."""
+
+    models: Mapping[str, Simulator]
+    perturbed: str | None
+    amplitude: float
+    plan: Plan
+    fit: Fit
 
 
 def evaluate(
@@ -61,6 +79,7 @@ def evaluate(
     conventions: str = "paper",
     regimes: Sequence[str] | None = None,
     devices: Sequence[jax.Device] | None = None,
+    memory_gb: float | None = None,
 ) -> Evaluation:
     """Scores every model and the reference rows on the same frames, in physical units.
 
@@ -78,32 +97,34 @@ def evaluate(
         conventions: `paper`, `lola` or `the_well`: whose VRMSE and spread-skill ratio.
         regimes: a label for each trajectory. For a Well dataset they come from the names of its files.
         devices: those that share the work; all of this host's by default.
+        memory_gb: what it may take on each device; by default, what is free there.
     """
     if regimes is None:
         regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
     data, pool = list(data), list(data if climate is None else climate)
-    if not data or not pool:
-        raise InputError("there are no trajectories to score")
     if len(regimes) != len(data):
         raise InputError(f"regimes must label each of the {len(data)} trajectories; got {len(regimes)} labels")
     constants = find_conventions(conventions)
-    amplitude = DEFAULT_PERTURBATION if perturbation is None else perturbation
-    if not 0 <= amplitude < math.inf:
-        raise InputError(f"perturbation must be a finite number of at least 0; got {perturbation}")
-    perturbed = _model_to_perturb(models, baseline) if amplitude else None
-    _check_names(list(models), baseline, has_perturbed=perturbed is not None)
-    models = {name: sim.bind(data[0]) for name, sim in models.items()}
-    plan, frames = make_plan(models, data, pool, members, start, steps), Spans(pool, 1)
+    teams = _teams(len(data), devices)
+    models, perturbed, amplitude, plan, fit = set_up(
+        models, data, pool, members, start, steps, baseline, perturbation, conventions, devices, memory_gb
+    )
+    log.info("%s", fit)
+    frames = Spans(pool, 1)
 
-    def rows_on(team: Sequence[jax.Device]) -> dict[str, Forecaster]:
-        rows = {name: forecasters.simulator(sim, plan, members, team) for name, sim in models.items()}
+    def rows_on(team: Team) -> dict[str, Forecaster]:
+        # Placed once, and not for each trajectory.
+        sims = {name: place(sim, members if sim.is_probabilistic else 1, team.devices) for name, sim in models.items()}
+        rows = {name: forecasters.simulator(sim, plan, members, team) for name, sim in sims.items()}
         rows["persistence"] = forecasters.persistence(plan)
         rows["climatology"] = forecasters.climatology(plan, members, frames)
         if perturbed is not None:
-            rows["perturbed"] = forecasters.perturbed(models[perturbed], plan, members, team, frames, amplitude)
+            sim = place(sims[perturbed], members, team.devices)
+            rows["perturbed"] = forecasters.perturbed(sim, plan, members, team, frames, amplitude)
         return rows
 
-    tally, film = _score(rows_on, plan, data, seed, conventions, list(devices or jax.local_devices()))
+    rows = [rows_on(Team(team, fit.settings)) for team in teams]
+    tally, film = _score(rows, plan, data, seed, conventions, [team[0] for team in teams])
     scores = tally.finish().assign_coords(
         source=("trajectory", [_printable(trajectory.source) for trajectory in data]),
         regime=("trajectory", [_printable(str(regime)) for regime in regimes]),
@@ -120,6 +141,40 @@ def evaluate(
         "resamples": RESAMPLES,
     }
     return Evaluation(scores, film, baseline)
+
+
+def set_up(
+    models: Mapping[str, Simulator],
+    data: Sequence[Trajectory],
+    climate: Sequence[Trajectory],
+    members: int = 16,
+    start: int | None = None,
+    steps: int | None = None,
+    baseline: str | None = None,
+    perturbation: float | None = None,
+    conventions: str = "paper",
+    devices: Sequence[jax.Device] | None = None,
+    memory_gb: float | None = None,
+) -> Setup:
+    """All that `evaluate` checks, plans and compiles before it forecasts."""
+    if not data or not climate:
+        raise InputError("there are no trajectories to score")
+    amplitude = DEFAULT_PERTURBATION if perturbation is None else perturbation
+    if not 0 <= amplitude < math.inf:
+        raise InputError(f"perturbation must be a finite number of at least 0; got {perturbation}")
+    perturbed = _model_to_perturb(models, baseline) if amplitude else None
+    _check_names(list(models), baseline, has_perturbed=perturbed is not None)
+    models = {name: sim.bind(data[0]) for name, sim in models.items()}
+    plan, smallest = make_plan(models, data, climate, members, start, steps), _teams(len(data), devices)[-1]
+    fit = fit_evaluation(models, perturbed, plan, data, members, conventions, smallest, memory_gb)
+    return Setup(models, perturbed, amplitude, dataclasses.replace(plan, chunk=fit.settings["chunk"]), fit)
+
+
+def _teams(trajectories: int, devices: Sequence[jax.Device] | None) -> list[Sequence[jax.Device]]:
+    """Devices share the trajectories, and where there are more devices than those, the members too."""
+    devices = devices or local_devices()
+    count = min(trajectories, len(devices))
+    return [devices[team::count] for team in range(count)]
 
 
 def _printable(name: str) -> str:
@@ -146,16 +201,15 @@ def _check_names(models: list[str], baseline: str | None, has_perturbed: bool) -
 
 
 def _score(
-    rows_on: Callable[[Sequence[jax.Device]], dict[str, Forecaster]],
+    rows: list[dict[str, Forecaster]],
     plan: Plan,
     data: list[Trajectory],
     seed: int,
     conventions: str,
     devices: list[jax.Device],
 ) -> tuple[Tally, Film]:
-    # Devices share the trajectories, and where there are more devices than those, the members too.
-    teams = min(len(data), len(devices))
-    rows = [rows_on(devices[team::teams]) for team in range(teams)]
+    """`rows` and `devices` have an entry for each team."""
+    teams = len(rows)
     tally, film = Tally(plan, {name: row.members for name, row in rows[0].items()}), Film(plan)
     # All at the start: reading a key that is made later would wait for the device.
     keys = [jax.random.fold_in(jax.random.key(seed), index) for index in range(len(data))]

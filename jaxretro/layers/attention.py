@@ -10,15 +10,18 @@ from einops import rearrange
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxretro.devices import on_cpu
 from jaxretro.layers import cudnn
+from jaxretro.layers.checks import trusted
 from jaxretro.layers.chunks import map_chunks
 from jaxretro.layers.linear import PRODUCT
-from jaxretro.layers.precision import Precision, lax_precision, on_cpu
+from jaxretro.layers.precision import Precision, lax_precision
 from jaxretro.layers.rows import row_sum, row_width
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
 _CPU_SCORES = 3 * 2**20
 _GPU_SCORES = 2**28
+_TRIAL_SCORES = 2**26
 _CPU_VALUES = 2**19
 
 
@@ -31,12 +34,19 @@ def attend(
 ) -> Float[Array, "batch token head _"]:
     """Heads may come with zeros past their `width`."""
     width = width or query.shape[-1]
-    if cudnn.applies(precision, key.shape[1], width):
+
+    def fused(query: Array, key: Array, value: Array) -> Array:
         return cudnn.attend(query, key, value, 1 / math.sqrt(width))[..., :width]
-    heads = [rearrange(x.astype(jnp.float32), "b t h w -> (b h) t w") for x in (query, key, value)]
-    most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
-    mixed = map_chunks(partial(_attend_heads, precision=precision), heads[0] / math.sqrt(width), *heads[1:], most=most)
-    return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(query)), PRODUCT)
+
+    def plain(*arrays: Array) -> Array:
+        heads = [rearrange(x.astype(jnp.float32), "b t h w -> (b h) t w") for x in arrays]
+        most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
+        attention = partial(_attend_heads, precision=precision)
+        mixed = map_chunks(attention, heads[0] / math.sqrt(width), *heads[1:], most=most)
+        return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(arrays[0])), PRODUCT)
+
+    takes_cudnn = cudnn.applies(precision, key.shape[1], width) and _trusted(fused, plain, query, key, value)
+    return (fused if takes_cudnn else plain)(query, key, value)
 
 
 def attend_with_bias(
@@ -48,12 +58,34 @@ def attend_with_bias(
 ) -> Float[Array, "batch token head width"]:
     """With unscaled scores. These stay in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
     _, tokens, _, width = query.shape
-    if cudnn.applies(precision, tokens, width) and tokens % 2 == 0:  # it takes a bias at even lengths only
-        return cudnn.attend_with_bias(query, key, value, bias)[..., :width]
-    heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
-    most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
-    mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), *heads, most=most)
-    return checkpoint_name(mixed, PRODUCT).swapaxes(1, 2)
+
+    def fused(*arrays: Array) -> Array:
+        return cudnn.attend_with_bias(*arrays)[..., :width]
+
+    def plain(query: Array, key: Array, value: Array, bias: Array) -> Array:
+        heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
+        most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
+        mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), *heads, most=most)
+        return checkpoint_name(mixed, PRODUCT).swapaxes(1, 2)
+
+    applies = cudnn.applies(precision, tokens, width) and tokens % 2 == 0  # it takes a bias at even lengths only
+    return (fused if applies and _trusted(fused, plain, query, key, value, bias) else plain)(query, key, value, bias)
+
+
+def _trusted(
+    fused: Callable[..., Array], plain: Callable[..., Array], query: Array, key: Array, value: Array, *bias: Array
+) -> bool:
+    batch, tokens, heads, width = query.shape
+    batch = min(max(_TRIAL_SCORES // (heads * tokens * key.shape[1]), 1), batch)
+    shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), jnp.bfloat16) for x in (query, key, value)]
+    shapes += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bias]
+
+    def on_random_arrays(path: Callable[..., Array]) -> Callable[..., list[Array]]:
+        # With a bias, scores are unscaled. Random ones would be so large that only one key had any weight.
+        return lambda query, *others: [path(query / 8 if bias else query, *others)]
+
+    name = f"cuDNN's attention {'with a bias ' * len(bias)}over {tokens} tokens of width {width}"
+    return trusted(name, on_random_arrays(fused), on_random_arrays(plain), shapes)
 
 
 def _attend_heads(query: Array, key: Array, value: Array, precision: Precision, bias: Array | None = None) -> Array:

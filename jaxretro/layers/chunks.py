@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
+from jaxretro.devices import on_cpu
 from jaxretro.layers.limits import LIMITS
-from jaxretro.layers.precision import on_cpu
 
 # Grid points per chunk. A GPU needs many to be busy; a CPU is faster while activations are small.
 _CPU_POINTS = 2**16
@@ -18,8 +18,11 @@ _GPU_POINTS = 2**21
 def map_frames(function: Callable[..., Array], frames: Shaped[Array, "frame ..."]) -> Shaped[Array, "frame ..."]:
     """`function(frames)` for a network that treats each frame on its own."""
     points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames)))
-    most = LIMITS.get().frame_chunk or (_CPU_POINTS if on_cpu() else _GPU_POINTS) // points
-    return map_chunks(function, frames, most=most)
+    return map_chunks(function, frames, most=LIMITS.get().frame_chunk or default_frame_chunk(points))
+
+
+def default_frame_chunk(points: int) -> int:
+    return max((_CPU_POINTS if on_cpu() else _GPU_POINTS) // points, 1)
 
 
 def map_chunks(

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from jaxretro.layers.precision import Precision, on_cpu, takes_kernels
+from jaxretro.devices import on_cpu
+from jaxretro.layers.precision import Precision, takes_kernels
 
 #: It takes heads whose width is a multiple of this. Zeros change no score.
 HEAD_MULTIPLE = 8
@@ -27,7 +28,18 @@ def attend(
     scale: float,
 ) -> Float[Array, "batch token head _"]:
     """The result keeps the padding."""
-    return jax.nn.dot_product_attention(*map(_padded, (query, key, value)), scale=scale, implementation="cudnn")
+    tokens, sources = query.shape[1], key.shape[1]
+    if tokens % 2 == sources % 2 == 0:
+        return jax.nn.dot_product_attention(*map(_padded, (query, key, value)), scale=scale, implementation="cudnn")
+
+    # It has gradients at even lengths only, so each odd one gets a token more, which no query attends to.
+    def kernel(query: Array, key: Array, value: Array) -> Array:
+        lengths = jnp.full(len(key), sources, jnp.int32)
+        return jax.nn.dot_product_attention(
+            query, key, value, scale=scale, key_value_seq_lengths=lengths, implementation="cudnn"
+        )
+
+    return _mappable(kernel)(*(_padded(x, tokens=x.shape[1] % 2) for x in (query, key, value)))[:, :tokens]
 
 
 def attend_with_bias(
@@ -41,12 +53,15 @@ def attend_with_bias(
     return _biased(*map(_padded, (query, key, value)), bias.swapaxes(0, 1)[None].astype(jnp.bfloat16))
 
 
-def _padded(x: Array) -> Array:
-    return jnp.pad(x.astype(jnp.bfloat16), [(0, 0)] * 3 + [(0, -x.shape[-1] % HEAD_MULTIPLE)])
+def _padded(x: Array, tokens: int = 0) -> Array:
+    return jnp.pad(x.astype(jnp.bfloat16), [(0, 0), (0, tokens), (0, 0), (0, -x.shape[-1] % HEAD_MULTIPLE)])
 
 
 def _mapped_as_heads(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For arrays with heads on axis 2. JAX's own `vmap` would sum the bias's gradient over the mapped axis."""
+    """For arrays with heads on axis 2.
+
+    JAX's own rule would sum the bias's gradient over the mapped axis, and leave the lengths too few for the batch.
+    """
     mapped = jax.custom_batching.custom_vmap(function)
 
     @mapped.def_vmap
@@ -62,23 +77,25 @@ def _mapped_as_heads(function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def _kernel(query: Array, key: Array, value: Array, bias: Array) -> Array:
-    return jax.nn.dot_product_attention(query, key, value, bias.swapaxes(1, 2), scale=1.0, implementation="cudnn")
+def _mappable(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """`kernel`, with `vmap` taking the mapped axis as further heads, in its gradient too."""
+
+    @_mapped_as_heads
+    def forward(*arrays: Array) -> Array:
+        return jax.vjp(kernel, *arrays)[0]
+
+    @_mapped_as_heads
+    def backward(cotangent: Array, *arrays: Array) -> tuple[Array, ...]:
+        return jax.vjp(kernel, *arrays)[1](cotangent)  # XLA merges this forward pass with the first
+
+    @jax.custom_vjp
+    def call(*arrays: Array) -> Array:
+        return _mapped_as_heads(kernel)(*arrays)
+
+    call.defvjp(lambda *arrays: (forward(*arrays), arrays), lambda arrays, cotangent: backward(cotangent, *arrays))
+    return call
 
 
-@_mapped_as_heads
-def _forward(*arrays: Array) -> Array:
-    return jax.vjp(_kernel, *arrays)[0]
-
-
-@_mapped_as_heads
-def _backward(cotangent: Array, *arrays: Array) -> tuple[Array, ...]:
-    return jax.vjp(_kernel, *arrays)[1](cotangent)  # XLA merges this forward pass with the first
-
-
-@jax.custom_vjp
+@_mappable
 def _biased(query: Array, key: Array, value: Array, bias: Array) -> Array:
-    return _mapped_as_heads(_kernel)(query, key, value, bias)
-
-
-_biased.defvjp(lambda *arrays: (_forward(*arrays), arrays), lambda arrays, cotangent: _backward(cotangent, *arrays))
+    return jax.nn.dot_product_attention(query, key, value, bias.swapaxes(1, 2), scale=1.0, implementation="cudnn")

@@ -5,9 +5,10 @@ XLA gives a GPU several kernels for a norm or a gate, and many for its gradient,
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
-from jaxretro.layers.tiles import Tiles, Tiling
+from jaxretro.layers.checks import trusted
+from jaxretro.layers.rows import Tiles
+
+if TYPE_CHECKING:
+    from jaxretro.layers.tiles import Tiling
+
+_TRIAL_VALUES = 2**24
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +60,8 @@ def fuse(
         function: gives one result or a tuple, and closes over no array. A result that is a list is joined along
             `parts`. An operand that it gives back costs no copy, and its two gradients then meet inside the kernel.
         operands: arrays and `Operand`s, or trees of them. They broadcast against each other, and the first is whole.
-        as_kernel: otherwise XLA compiles the function with what is around it, and `Narrow` means nothing.
+        as_kernel: otherwise, or if the kernel fails its check on this device, XLA compiles the function with what is
+            around it, and `Narrow` means nothing.
         along: a long axis along which the small operands are constant, counted from the end.
         parts: the axis of the operands that come `in_parts`, counted from the end. The others have length 1 there.
         sums_rows: whether the function uses `row_sum`, or pads a result.
@@ -70,22 +78,42 @@ def fuse(
         multiples[:] = [each.multiple if isinstance(each, Narrow) else None for each in results]
         return [jax.tree.leaves(each.values if isinstance(each, Narrow) else each) for each in results]
 
-    if as_kernel:
+    def by_kernel(*whole: Array) -> list[Array]:
+        from jaxretro.layers.tiles import Tiling  # it imports Pallas, which a CPU does without
+
         # A leading axis of one stands in for `parts` where there is none.
-        arrays, parts = [x[None] for x in arrays], parts or -rank - 1
-        program = jax.make_jaxpr(partial(_whole, flat, parts))(arrays).jaxpr
+        arrays, axis = [x[None] for x in whole], parts or -rank - 1
+        program = jax.make_jaxpr(partial(_whole, flat, axis))(arrays).jaxpr
         outputs = [_output(var, program.invars, each) for var, each in zip(program.outvars, multiples, strict=True)]
-        shape = _one_part(arrays[0].shape, parts)
+        shape = _one_part(arrays[0].shape, axis)
         widest = max(each.shape[-1] for each in outputs if not isinstance(each, int))
         # A kernel would not fail on either, but go out of bounds.
-        assert np.broadcast_shapes(shape, *(_one_part(x.shape, parts) for x in arrays)) == shape
+        assert np.broadcast_shapes(shape, *(_one_part(x.shape, axis) for x in arrays)) == shape
         assert sums_rows or widest == shape[-1]
-        tiling = Tiling.of(shape, parts, along, widest if sums_rows else None, sum(x.shape[parts] for x in arrays))
+        tiling = Tiling.of(shape, axis, along, widest if sums_rows else None, sum(x.shape[axis] for x in arrays))
+        return [x[0] for x in _kernel(flat, outputs, tiling, name)(arrays)]
+
+    def plain(*arrays: Array) -> list[Array]:
+        return _whole(flat, parts, arrays)
+
+    if as_kernel:
         name = getattr(function, "func", function).__name__.strip("_<>")
-        results = [x[0] for x in _kernel(flat, outputs, tiling, name)(arrays)]
-    else:
-        results = _whole(flat, parts, arrays)
+        pieces = sum(x.shape[parts] for x in arrays) if parts else len(arrays)
+        label = f"the kernel {name} for {pieces} arrays of width {arrays[0].shape[-1]}"
+        as_kernel = trusted(label, by_kernel, plain, _trial_shapes(arrays, parts))
+    results = (by_kernel if as_kernel else plain)(*arrays)
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _trial_shapes(arrays: Sequence[Array], parts: int | None) -> list[jax.ShapeDtypeStruct]:
+    """With leading axes cut short, so that trying a kernel takes little memory."""
+    most = list(arrays[0].shape)
+    for axis in range(-len(most), -1):
+        if axis != parts:
+            most[axis] = min(max(_TRIAL_VALUES * most[axis] // math.prod(most), 1), most[axis])
+    if parts:
+        most[parts] = max(x.shape[parts] for x in arrays)
+    return [jax.ShapeDtypeStruct(tuple(map(min, x.shape, most)), x.dtype) for x in arrays]
 
 
 def _is_operand(node: object) -> bool:
@@ -117,7 +145,7 @@ def _output(result: Any, inputs: list[Any], multiple: int | None) -> jax.ShapeDt
 
 
 def _kernel(
-    flat: Callable[[Tiles], Tiles], outputs: list[jax.ShapeDtypeStruct | int], tiling: Tiling, name: str
+    flat: Callable[[Tiles], Tiles], outputs: list[jax.ShapeDtypeStruct | int], tiling: "Tiling", name: str
 ) -> Callable[[list[Array]], list[Array]]:
     """It saves only its inputs. Its gradient's kernel redoes the function in registers."""
     stored = {index: each for index, each in enumerate(outputs) if not isinstance(each, int)}

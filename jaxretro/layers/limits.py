@@ -20,11 +20,13 @@ class Limits:
         remat: what a backward pass keeps: the results of `products`, or only the inputs of `blocks`.
         member_chunk: how many members a device runs at once; all by default.
         frame_chunk: how many frames an encoder or decoder takes at once; by default it follows from the grid.
+        fsdp: whether kernels lie in shards, which each block gathers for itself. Only a training step sets it.
     """
 
     remat: Remat = "products"
     member_chunk: PositiveInt | None = None
     frame_chunk: PositiveInt | None = None
+    fsdp: bool = False
 
 
 #: Read while a program is traced. A simulator's own limits are static, and so are part of that program's identity.

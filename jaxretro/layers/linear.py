@@ -11,9 +11,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxretro.devices import on_cpu
 from jaxretro.layers import winograd
 from jaxretro.layers.fusion import Operand
-from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision, on_cpu
+from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
 PRODUCT = "product"
@@ -34,12 +35,20 @@ def multiply(
     return y.reshape(*x.shape[:-1], -1)
 
 
+def gather(shard: Array, axis: int) -> Array:
+    """From all devices of the `shard_map` around us."""
+    return lax.all_gather(shard, jax.sharding.get_abstract_mesh().axis_names, axis=axis % shard.ndim, tiled=True)
+
+
 def uniform(shape: tuple[int, ...], fan_in: int, rngs: nnx.Rngs) -> Array:
     """PyTorch's default initial weights."""
     return rngs.params.uniform(shape, jnp.float32, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
 
 
 class Linear(Product):
+    #: Within a step with FSDP, the axis of the kernel that the mesh shares, counted from the end.
+    sharded_axis: int | None = None
+
     def __init__(
         self,
         inputs: int,
@@ -65,9 +74,17 @@ class Linear(Product):
         self, x: Float[Array, "*batch inputs"], *shape: int, columns: slice = slice(None), in_parts: bool = False
     ) -> Operand:
         """The result for `fuse`, which adds the bias. Only `columns` are computed, and they take the given `shape`."""
-        y = checkpoint_name(self._multiply(x, self.kernel[..., columns]), PRODUCT)
+        y = checkpoint_name(self._multiply(x, self.gathered().kernel[..., columns]), PRODUCT)
         bias = None if self.bias is None else self.bias[columns].reshape(shape or -1)
         return Operand(y.reshape(*y.shape[:-1], *shape or (-1,)), bias, in_parts)
+
+    def gathered(self) -> "Linear":
+        """With its whole kernel. The gradient comes back in shards, summed over the devices."""
+        if self.sharded_axis is None:
+            return self
+        layer = nnx.clone(self)
+        layer.kernel, layer.sharded_axis = nnx.Param(gather(self.kernel[...], self.sharded_axis)), None
+        return layer
 
     def _multiply(self, x: Array, kernel: Array) -> Array:
         return multiply(x, kernel.reshape(x.shape[-1], -1), self.precision, self.sensitive)

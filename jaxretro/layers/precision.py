@@ -1,9 +1,10 @@
 """How products are computed.
 
-`float32` lets a GPU use TF32, as PyTorch upstream does; `highest` does not. `mixed` takes products in bfloat16 and
-keeps float32 for weights, the residual stream, norms, rotary angles, the layers that touch fields, and losses.
+`float32` lets a GPU use TF32 where the family's PyTorch code does; `highest` never. `mixed` takes products in bfloat16
+and keeps float32 for weights, the residual stream, norms, rotary angles, the layers that touch fields, and losses.
 """
 
+import os
 from typing import Literal, TypeVar, get_args
 
 import jax
@@ -12,25 +13,26 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxretro.devices import ABSENT, default_device, on_cpu
 from jaxretro.errors import InputError, listing
+from jaxretro.settings import parse
 
 Precision = Literal["float32", "highest", "mixed"]
 Module = TypeVar("Module", bound=nnx.Module)
 
 _CPU_ROWS_WORTH_A_COPY = 1024
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+_SWITCH = "JAXRETRO_KERNELS"
 
 
 def takes_kernels(precision: Precision) -> bool:
     """Whether cuDNN's attention and our fused steps apply. They need an NVIDIA GPU, Ampere or later."""
-    return precision == "mixed" and _has_recent_gpu()
+    return precision == "mixed" and _has_recent_gpu() and parse(bool, os.environ.get(_SWITCH) or True, _SWITCH)
 
 
 def _has_recent_gpu() -> bool:
-    device = jax.local_devices()[0]
+    if ABSENT.value:
+        return True
+    device = default_device()
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 

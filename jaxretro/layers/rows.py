@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+#: For each array, a `(row, lane)` tile of each of its parts.
+Tiles = list[list[Array]]
+
 #: Set while a kernel is traced.
 TRUE_WIDTH: ContextVar[int | None] = ContextVar("true_width", default=None)
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, PyTree
 
 from jaxretro.layers.limits import LIMITS
-from jaxretro.layers.linear import PRODUCT
+from jaxretro.layers.linear import PRODUCT, Linear
 from jaxretro.layers.precision import Precision, takes_kernels
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -21,14 +21,34 @@ def stack(build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Mo
 
 
 def keeps_operands(precision: Precision) -> bool:
-    """Fused steps save only what products read and give, which leaves nothing worth redoing."""
-    return takes_kernels(precision) and LIMITS.get().remat == "products"
+    """Fused steps save only what products read and give, which leaves nothing worth redoing.
+
+    With FSDP that would include every block's gathered weights.
+    """
+    limits = LIMITS.get()
+    return takes_kernels(precision) and limits.remat == "products" and not limits.fsdp
 
 
 def rematerialised(block: Callable[..., Array], in_scan: bool = False) -> Callable[..., Array]:
-    """By default the backward pass keeps the results of products, and redoes the cheap float32 steps between them."""
-    kept = [PRODUCT] if LIMITS.get().remat == "products" else []
-    return jax.checkpoint(block, prevent_cse=not in_scan, policy=jax.checkpoint_policies.save_only_these_names(*kept))
+    """By default the backward pass keeps the results of products, and redoes the cheap float32 steps between them.
+
+    With FSDP, each pass gathers the kernels among the block's arguments, and then drops them.
+    """
+
+    def is_layer(node: object) -> bool:
+        return isinstance(node, Linear)
+
+    def gathering(*arguments: Any) -> PyTree:
+        return block(*jax.tree.map(lambda x: x.gathered() if is_layer(x) else x, arguments, is_leaf=is_layer))
+
+    limits = LIMITS.get()
+    policy = jax.checkpoint_policies.save_only_these_names(*[PRODUCT] if limits.remat == "products" else [])
+    return jax.checkpoint(gathering if limits.fsdp else block, prevent_cse=not in_scan, policy=policy)
+
+
+def map_blocks(apply: Callable[[Module], Array], blocks: Module) -> Array:
+    """`apply` for each module of a stack: as one batched product, or with FSDP in turn."""
+    return jax.lax.map(rematerialised(apply, in_scan=True), blocks) if LIMITS.get().fsdp else jax.vmap(apply)(blocks)
 
 
 def scan_blocks(apply: Callable[[PyTree, Any], PyTree], x: PyTree, per_block: PyTree, precision: Precision) -> PyTree:

@@ -13,12 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
+from jaxretro.devices import on_cpu
 from jaxretro.layers.limits import tracing_with
-from jaxretro.layers.precision import on_cpu
-from jaxretro.layers.rows import TRUE_WIDTH, cleared_past
-
-#: For each array, a `(row, lane)` tile of each of its parts.
-Tiles = list[list[Array]]
+from jaxretro.layers.rows import TRUE_WIDTH, Tiles, cleared_past
 
 _TILE_VALUES, _VALUES_PER_WARP, _MOST_WARPS, _FEWEST_LANES = 1024, 256, 16, 32
 # A function of more tiles than this gets half the values per thread, or it would run out of registers.

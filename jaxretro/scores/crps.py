@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
+from jaxretro.devices import on_cpu
 from jaxretro.errors import InputError
 
 # Members compared in one fused loop; more would only lengthen compilation.
@@ -94,7 +95,7 @@ def _value_and_slopes(
 ) -> tuple[Float[Array, "*shape"], Int[Array, "member *shape"]]:
     members, points = len(forecast), truth.size
     size = max(_CPU_BLOCK // members, 256)
-    if points <= size or jax.default_backend() != "cpu":
+    if points <= size or not on_cpu():
         return _score_block(forecast, truth)
     flat = forecast.reshape(members, points), truth.ravel()
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
+from jaxretro.devices import on_cpu
 from jaxretro.errors import InputError
 from jaxretro.scores.conventions import find_conventions
 from jaxretro.scores.crps import as_ensemble, fair_crps
@@ -80,7 +81,7 @@ def rank_histogram(forecast: Forecast, truth: Truth, draws: Truth) -> Int[Array,
 
 def member_sum(term: Callable[[Array], Array], forecast: Float[Array, "member ..."]) -> Array:
     """The sum of `term(member)`. XLA's CPU backend reduces a leading axis over ten times slower than it loops."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return jax.vmap(term)(forecast).sum(axis=0)
     zeros = jnp.zeros_like(jax.eval_shape(term, forecast[0]))
     return jax.lax.scan(lambda total, member: (total + term(member), None), zeros, forecast)[0]

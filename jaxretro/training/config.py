@@ -17,6 +17,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 #: For a simulator with noise.
 DEFAULT_MEMBERS = 4
+MEMORY_SETTINGS = ("accumulation", "remat", "fsdp", "member_chunk", "frame_chunk")
 
 
 @settings
@@ -26,7 +27,6 @@ class TrainConfig:
     steps: Annotated[int, Field(ge=1, le=10**8)] = 1000
     batch: PositiveInt = 32
     members: PositiveInt | None = None
-    accumulation: PositiveInt = 1
     seed: Seed = 0
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
     precision: Precision | Literal["auto"] = "auto"
@@ -48,8 +48,11 @@ class TrainConfig:
         BeforeValidator(lambda value: False if value in (None, "none", "") else value),
     ] = "auto"
 
-    fsdp: bool = False
-    remat: Remat = "products"
+    memory_gb: PositiveFloat | None = None
+    # These change no result. Those that are None are planned.
+    accumulation: PositiveInt | None = None
+    fsdp: bool | None = None
+    remat: Remat | None = None
     member_chunk: PositiveInt | None = None
     frame_chunk: PositiveInt | None = None
 
@@ -79,7 +82,7 @@ class TrainConfig:
     wandb: Annotated[str, Field(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
-        if self.batch % self.accumulation:
+        if self.batch % (self.accumulation or 1):
             raise ValueError(f"accumulation ({self.accumulation}) must divide batch ({self.batch})")
         if self.warmup + self.cooldown > self.epochs:
             raise ValueError(f"warmup ({self.warmup}) and cooldown ({self.cooldown}) exceed epochs ({self.epochs})")
@@ -128,7 +131,8 @@ def at_equal_compute(config: Config) -> Config:
 def matched_finetuning(retrofit: TrainConfig) -> TrainConfig:
     """Deterministic training on the same compute: as many forecasts in each step, of one member each."""
     windows = retrofit.batch * (retrofit.members or DEFAULT_MEMBERS)
-    return dataclasses.replace(retrofit, batch=windows, members=1, objective=None, **ENSEMBLE_SETTINGS)
+    planned_anew: dict[str, Any] = dict.fromkeys(MEMORY_SETTINGS)
+    return dataclasses.replace(retrofit, batch=windows, members=1, objective=None, **ENSEMBLE_SETTINGS, **planned_anew)
 
 
 def as_config(config: TrainConfig | Mapping[str, Any]) -> TrainConfig:

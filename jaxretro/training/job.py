@@ -140,6 +140,7 @@ def train_or_estimate(
     sim: Simulator, data: list[Trajectory], validation: list[Trajectory] | None, config: TrainConfig, out: Path | None
 ) -> Estimate | None:
     """No `out` means a dry run."""
+    sim = jax.device_get(sim)  # weights that were just drawn would stay on the first device, beside the state
     if out is None:
         return estimate(sim, data, config)
     train(sim, data, config, validation=validation, out=out)

@@ -15,8 +15,8 @@ from jaxretro.compilation import cache_compilations
 from jaxretro.data.augmentation import Augment
 from jaxretro.data.batches import batches
 from jaxretro.data.latents import LatentCache
+from jaxretro.devices import default_device, on_cpu
 from jaxretro.errors import InputError, naming_remedies
-from jaxretro.layers.precision import Precision, on_cpu
 from jaxretro.progress import progress_bar
 from jaxretro.settings import parse
 from jaxretro.simulator import Simulator
@@ -24,10 +24,11 @@ from jaxretro.training.auto_precision import choose_precision
 from jaxretro.training.config import TrainConfig, as_config
 from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.ledger import Ledger
-from jaxretro.training.mesh import SAMPLES, describe_mesh, to_host
+from jaxretro.training.mesh import describe_mesh, to_host
 from jaxretro.training.plan import Plan, make_plan
 from jaxretro.training.run_folder import RunFolder, Snapshot, read_record
 from jaxretro.training.signals import StopRequest, exit_as_for
+from jaxretro.training.sizing import fit_plan
 from jaxretro.training.step import Trainer, TrainState
 from jaxretro.training.trackers import require_trackers
 from jaxretro.training.validation import validate
@@ -38,11 +39,8 @@ log = logging.getLogger(__name__)
 
 # Metrics are read this many steps late, so the device always has work queued.
 _STEPS_IN_FLIGHT = 2
-_PRECISION_PROBES = 4
-_REMEDIES = (
-    "raise accumulation, or set remat=blocks, member_chunk=1, frame_chunk=1, precision=mixed or, on several devices, "
-    "fsdp=true; --dry-run shows what each saves"
-)
+_PRECISION_WINDOWS = 16
+_REMEDIES = "set memory_gb below the plan's figure, or set accumulation, remat=blocks or member_chunk yourself"
 
 
 def train(
@@ -86,15 +84,23 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     if folder and done:
         sim = folder.load_latest()
         log.info("%s has done %d of %d steps", folder.path, done, config.steps)
+        if done == config.steps:
+            folder.begin(sim, read_record(folder.path).get("planned", {}))
+            return sim
     else:
-        sim = plan.sim.with_precision(_precision(plan))
-    ledger = Ledger(config, folder, folder.begin(sim) if folder else [])
-    if done == config.steps:
-        return sim
+        sim = plan.sim.with_precision(plan.expected_precision)
     cache = config.cache if isinstance(config.cache, Path) else folder and folder.path / "latents"
-    if cache and plan.wants_cache:
+    cache = cache if plan.wants_cache else None
+    # The likely precision is planned first, so that what cannot fit is refused before anything runs.
+    fitted, trainer, fit = fit_plan(plan, sim, cached=bool(cache))
+    if not done and config.precision == "auto" and not on_cpu() and not _mixed_will_do(fitted):
+        sim = sim.with_precision("float32")
+        fitted, trainer, fit = fit_plan(plan, sim, cached=bool(cache))
+    log.info("%s", fit)
+    plan, config = fitted, fitted.config
+    ledger = Ledger(config, folder, folder.begin(sim, fit.settings) if folder else [])
+    if cache:
         plan.read_from(LatentCache(cache, plan.limited(sim)))
-    trainer = plan.trainer(sim)
     if done < config.single_steps < config.steps:
         _rehearse(plan, trainer, sim)
     moments = folder.read_moments(trainer.state_shapes.moments) if folder and done else None
@@ -119,21 +125,14 @@ def _rehearse(plan: Plan, trainer: Trainer, sim: Simulator) -> None:
         state, _ = jax.block_until_ready(trainer.step(state, batch))
 
 
-def _precision(plan: Plan) -> Precision:
-    config = plan.config
-    if config.precision != "auto":
-        return config.precision
-    if on_cpu():
-        return plan.sim.precision
-
-    def mixed_will_do() -> int:
-        # One device's share of the work, so that it fits there.
-        share = config.batch // config.accumulation // plan.mesh.shape[SAMPLES]
-        probes = batches(plan.windows, share, config.seed, range(_PRECISION_PROBES))
+def _mixed_will_do(plan: Plan) -> bool:
+    def decide() -> int:
+        # One window at a time: that fits wherever a step does, and no memory setting can change the choice.
+        probes = batches(plan.windows, 1, plan.config.seed, range(_PRECISION_WINDOWS))
         loss = dataclasses.replace(plan.loss, training=False)
-        return choose_precision(jax.device_put(plan.limited(plan.sim), jax.local_devices()[0]), loss, probes) == "mixed"
+        return choose_precision(jax.device_put(plan.limited(plan.sim), default_device()), loss, probes) == "mixed"
 
-    return "mixed" if decided_by_first(mixed_will_do) else "float32"
+    return bool(decided_by_first(decide))
 
 
 def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps: range) -> TrainState:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike
 
+from jaxretro.devices import all_devices, describe_devices
 from jaxretro.errors import InputError
 from jaxretro.members import MEMBERS, largest_divisor
 from jaxretro.training.config import TrainConfig
@@ -18,8 +19,8 @@ SAMPLES = "samples"
 
 def make_mesh(config: TrainConfig) -> Mesh:
     """As many devices as can share a micro-batch equally; by samples where that does as well as by members."""
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    samples, members = config.batch // config.accumulation, config.members or 1
+    devices = sorted(all_devices(), key=lambda device: device.process_index)
+    samples, members = config.batch // (config.accumulation or 1), config.members or 1
     rows = [count for count in range(1, len(devices) + 1) if samples % count == 0]
     shape = max(((count, largest_divisor(members, len(devices) // count)) for count in rows[::-1]), key=math.prod)
     used = devices[: math.prod(shape)]
@@ -31,16 +32,10 @@ def make_mesh(config: TrainConfig) -> Mesh:
     return Mesh(np.array(used).reshape(shape), (SAMPLES, MEMBERS))
 
 
-def describe_mesh(mesh: Mesh, fsdp: bool) -> str:
+def describe_mesh(mesh: Mesh, fsdp: bool | None) -> str:
     hosts = f" of {jax.process_count()} processes" if jax.process_count() > 1 else ""
     layout = f"{mesh.shape[SAMPLES]} over samples x {mesh.shape[MEMBERS]} over members"
-    return f"{mesh.size} of {jax.device_count()} devices{hosts} ({layout}{', weights sharded' if fsdp else ''})"
-
-
-def weight_sharding(shape: tuple[int, ...], mesh: Mesh, fsdp: bool) -> NamedSharding:
-    """With `fsdp`, along the longest axis that all devices can share equally, if there is one."""
-    axes = [axis for axis, length in enumerate(shape) if fsdp and length % mesh.size == 0]
-    return NamedSharding(mesh, P(*[None] * max(axes, key=shape.__getitem__), mesh.axis_names) if axes else P())
+    return f"{describe_devices(mesh.size)}{hosts} ({layout}{', weights sharded' if fsdp else ''})"
 
 
 def own_samples(mesh: Mesh, batch: int) -> slice:

@@ -11,7 +11,9 @@ from jax.sharding import Mesh
 from jaxretro.data.batches import batches
 from jaxretro.data.latents import LatentCache
 from jaxretro.data.windows import Batch, Windows, window_length
+from jaxretro.devices import on_cpu
 from jaxretro.errors import InputError, listing
+from jaxretro.layers.precision import Precision
 from jaxretro.simulator import Encoded, Observation, Simulator
 from jaxretro.training.config import (
     DEFAULT_MEMBERS,
@@ -64,9 +66,20 @@ class Plan:
             str(config.objective), config.members or 1, fairness=config.fairness, spectral=config.spectral
         )
 
+    @property
+    def expected_precision(self) -> Precision:
+        """On a GPU, `auto` has yet to check it."""
+        asked = self.config.precision
+        return asked if asked != "auto" else self.sim.precision if on_cpu() else "mixed"
+
+    def with_settings(self, **settings: Any) -> "Plan":
+        """With other memory settings."""
+        config = dataclasses.replace(self.config, **settings)
+        return dataclasses.replace(self, config=config, mesh=make_mesh(config))
+
     def limited(self, sim: Simulator) -> Simulator:
-        config = self.config
-        return sim.with_limits(remat=config.remat, member_chunk=config.member_chunk, frame_chunk=config.frame_chunk)
+        config, remat = self.config, self.config.remat or "products"
+        return sim.with_limits(remat=remat, member_chunk=config.member_chunk, frame_chunk=config.frame_chunk)
 
     def trainer(self, sim: Simulator) -> Trainer:
         """For our simulator in some precision, or a later state of it."""
@@ -86,18 +99,18 @@ class Plan:
         for stage in self.stages:
             stage.windows.cache = cache
 
-    def batch_shapes(self) -> Iterator[Batch]:
+    def batch_shapes(self, cached: bool) -> list[Batch]:
         """Those of each kind of batch, over all processes."""
 
         def encoded(window: Observation) -> Encoded:
             return Encoded(jax.eval_shape(type(self.sim).window_latents, self.sim, window), *window[1:])
 
-        for _, windows in self.stages:
-            for group in windows.groups:
-                batch = windows.stack([group.indices.start])
-                if self.wants_cache:
-                    batch = jax.tree.map(encoded, batch, is_leaf=lambda node: isinstance(node, Observation))
-                yield jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
+        def shapes(batch: Batch) -> Batch:
+            if cached:
+                batch = jax.tree.map(encoded, batch, is_leaf=lambda node: isinstance(node, Observation))
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
+
+        return [shapes(windows.stack([group.indices.start])) for _, windows in self.stages for group in windows.groups]
 
     def batches(self, steps: range) -> Iterator[Batch]:
         for stage in self.stages:

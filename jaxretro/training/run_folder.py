@@ -19,7 +19,7 @@ from jaxretro.errors import InputError
 from jaxretro.files import PARTIAL_PREFIX, require_free, staged
 from jaxretro.settings import read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
-from jaxretro.training.config import TrainConfig
+from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig
 from jaxretro.training.hosts import decided_by_first, is_first
 from jaxretro.training.trackers import Tracker, open_trackers
 from jaxretro.trajectory import Trajectory
@@ -31,7 +31,7 @@ METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
 # These change no result, so a run may resume with other values. Checksums stand in for the paths.
-_FREE_SETTINGS = {"accumulation", "fsdp", "remat", "member_chunk", "frame_chunk", "cache"}
+_FREE_SETTINGS = {*MEMORY_SETTINGS, "memory_gb", "cache"}
 _FREE_SETTINGS |= {"checkpoint", "autoencoder", "data", "keep", "save_every", "tensorboard", "wandb"}
 _FREE_SETTINGS |= {"validate_every", "validation_batches"}
 _FREE_SETTINGS |= {"rollout_every", "rollout_trajectories", "rollout_steps", "rollout_members"}
@@ -67,6 +67,7 @@ class RunFolder:
         self._validation_losses: dict[int, float] = {}
         self._trackers: list[Tracker] = []
         self._open = ExitStack()
+        self._is_new = False
 
     def __enter__(self) -> Self:
         self.step = decided_by_first(self._claim)
@@ -78,19 +79,23 @@ class RunFolder:
             self._open.__exit__(*failure)
         finally:
             self._lock.release()
+        if self._is_new and not any(entry.name != _LOCK for entry in self.path.iterdir()):
+            shutil.rmtree(self.path)  # a run that was refused leaves nothing
 
     @property
     def latest(self) -> Path:
         return self.path / checkpoint.CHECKPOINTS / str(self.step)
 
-    def begin(self, sim: Simulator) -> list[Line]:
+    def begin(self, sim: Simulator, planned: Mapping[str, Any]) -> list[Line]:
         """Records the settings, drops what was written after the latest checkpoint, and gives the lines up to it."""
         earlier = read_metrics(self.path, self.step)
         self._validation_losses = validation_losses(earlier)
         if is_first():
             for partial in [*self.path.glob(f"{PARTIAL_PREFIX}*"), *self.latest.parent.glob(f"{PARTIAL_PREFIX}*")]:
                 shutil.rmtree(partial)
-            write_yaml(self.path / "config.yaml", self.record | {"chosen_precision": sim.precision})
+            write_yaml(
+                self.path / "config.yaml", self.record | {"chosen_precision": sim.precision, "planned": dict(planned)}
+            )
             with (self.path / METRICS).open("a+b") as file:
                 file.seek(0)
                 file.truncate(sum(len(file.readline()) for _ in range(self.step)))
@@ -129,6 +134,7 @@ class RunFolder:
         entries = [entry.name for entry in self.path.glob("*") if not entry.name.startswith((_LOCK, PARTIAL_PREFIX))]
         if (self.path.is_file() or entries) and "start_checksum" not in read_record(self.path):
             require_free(self.path)
+        self._is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()

@@ -14,18 +14,20 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from jaxretro.compilation import OPTIONS
-from jaxretro.layers.precision import on_cpu
+from jaxretro.devices import on_cpu
+from jaxretro.memory import bytes_per_device
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import TrainConfig
-from jaxretro.training.mesh import SAMPLES, own_copy, to_mesh, weight_sharding
+from jaxretro.training.fsdp import from_shards, weight_sharding
+from jaxretro.training.mesh import SAMPLES, own_copy, to_mesh
 from jaxretro.training.optimizer import make_optimizer, moved_average, named_moments, rate_factor, with_moments
 from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 
 #: The loss of each sample in a batch, given one key for each.
 Loss = Callable[[Simulator, PyTree, Key[Array, " batch"]], Float[Array, " batch"]]
 
-
 _UNAVERAGED = "unaveraged."
+_LOSS = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 class TrainState(NamedTuple):
@@ -116,9 +118,11 @@ class Trainer:
 
     def trace(self, batch: PyTree) -> jax.stages.Traced:
         """The step for the shapes of a whole batch, with no memory taken for weights."""
-        sharding = NamedSharding(self.mesh, P(SAMPLES))
-        shapes = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding), batch)
-        return self.compiled_step.trace(self.state_shapes, self._placed(self._frozen), self.key, shapes)
+        return self.compiled_step.trace(*self._arguments(batch))
+
+    def held_bytes(self, batch: PyTree) -> int:
+        """What a step's arguments take on each device."""
+        return bytes_per_device(self._arguments(batch))
 
     def largest(self, number: int) -> Array | int:
         """Over all processes, each of which must ask. It returns at once."""
@@ -138,13 +142,23 @@ class Trainer:
     ) -> tuple[Float[Array, ""], Arrays]:
         def measure(weights: tuple[Arrays, Arrays], batch: PyTree, keys: Array) -> tuple[Array, Arrays]:
             def mean(parameters: Arrays) -> Array:
-                return self.loss(with_arrays(self.skeleton, weights[1] | parameters), batch, keys).mean()
+                return self.loss(self._on_a_device(weights[1] | parameters), batch, keys).mean()
 
             return jax.value_and_grad(mean)(weights[0])
 
-        loss, gradients = self._average(measure, (parameters, frozen), key, batch)
-        gradients = jax.tree.map(jnp.conj, gradients)  # for a complex weight, JAX's is the conjugate of the ascent
-        return loss, lax.with_sharding_constraint(gradients, self._shardings.parameters)
+        loss, gradients = self._average(
+            measure, (parameters, frozen), key, batch, (_LOSS, self.state_shapes.parameters)
+        )
+        return loss, jax.tree.map(jnp.conj, gradients)  # for a complex weight, JAX's is the conjugate of the ascent
+
+    def _arguments(self, batch: PyTree) -> tuple[TrainState, Arrays, Array, PyTree]:
+        sharding = NamedSharding(self.mesh, P(SAMPLES))
+        shapes = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding), batch)
+        return self.state_shapes, self._placed(self._frozen), self.key, shapes
+
+    def _on_a_device(self, arrays: Arrays) -> Simulator:
+        """The simulator, from the arrays that one device holds."""
+        return from_shards(self.skeleton, arrays, self.mesh) if self.config.fsdp else with_arrays(self.skeleton, arrays)
 
     def _placed(self, arrays: PyTree) -> PyTree:
         def place(like: Array) -> jax.ShapeDtypeStruct:
@@ -178,38 +192,36 @@ class Trainer:
 
     def _mean_loss(self, loss: Loss, arrays: Arrays, key: Array, batch: PyTree) -> Array:
         def measure(arrays: Arrays, batch: PyTree, keys: Array) -> Array:
-            return loss(with_arrays(self.skeleton, arrays), batch, keys).mean()
+            return loss(self._on_a_device(arrays), batch, keys).mean()
 
-        return self._average(measure, arrays, key, batch)
+        return self._average(measure, arrays, key, batch, _LOSS)
 
-    def _average(self, measure: Callable[..., PyTree], weights: PyTree, key: Array, batch: PyTree) -> PyTree:
-        """The mean of `measure(weights, micro_batch, keys)` over the micro-batches of all devices.
+    def _average(
+        self, measure: Callable[..., PyTree], weights: PyTree, key: Array, batch: PyTree, like: PyTree
+    ) -> PyTree:
+        """The mean of `measure(weights, micro_batch, keys)`, which is shaped `like`, over all devices' micro-batches.
 
         Devices that share a sample each score all of its members. Each one's gradient then holds its own members' part
         once for every such device, so the mean is right for those too.
         """
-        parts = self.config.accumulation
+        parts, like = self.config.accumulation or 1, self._placed(like)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.config.batch))
+        in_specs, out_specs = jax.tree.map(lambda x: x.sharding.spec, (self._placed(weights), like))
 
-        # Unchecked, gradients stay local until the mean below, and a network's loops may start from constants.
-        @partial(
-            jax.shard_map,
-            mesh=self.mesh,
-            in_specs=(P(), P(SAMPLES)),
-            out_specs=P(self.mesh.axis_names),
-            check_vma=False,
-        )
+        def over_devices(result: Array, like: jax.ShapeDtypeStruct) -> Array:
+            # The gradient of a shard was summed on its way back through the gathering.
+            return lax.pmean(result, self.mesh.axis_names) if result.shape == like.shape else result / self.mesh.size
+
+        # Unchecked, gradients stay local until that mean, and a network's loops may start from constants.
+        @partial(jax.shard_map, mesh=self.mesh, in_specs=(in_specs, P(SAMPLES)), out_specs=out_specs, check_vma=False)
         def on_each_device(weights: PyTree, samples: PyTree) -> PyTree:
-            def local(samples: PyTree) -> PyTree:
-                return jax.tree.map(lambda result: result[None], measure(weights, *samples))
-
             def add(total: PyTree, part: PyTree) -> tuple[PyTree, None]:
-                return optax.tree.add_scale(total, 1 / parts, local(part)), None
+                return optax.tree.add_scale(total, 1 / parts, measure(weights, *part)), None
 
             if parts == 1:
-                return local(samples)
-            zeros = jax.tree.map(lambda result: jnp.zeros(result.shape, result.dtype), jax.eval_shape(local, samples))
+                return jax.tree.map(over_devices, measure(weights, *samples), like)
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.sharding.shard_shape(x.shape), x.dtype), like)
             micro_batches = jax.tree.map(lambda array: array.reshape(parts, -1, *array.shape[1:]), samples)
-            return lax.scan(add, zeros, micro_batches)[0]
+            return jax.tree.map(over_devices, lax.scan(add, zeros, micro_batches)[0], like)
 
-        return jax.tree.map(lambda results: results.mean(axis=0), on_each_device(weights, (batch, keys)))
+        return on_each_device(weights, (batch, keys))

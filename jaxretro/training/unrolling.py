@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Key, PyTree
 
+from jaxretro.devices import on_cpu
 from jaxretro.errors import InputError
-from jaxretro.layers.precision import on_cpu
 from jaxretro.purity import purely
 from jaxretro.simulator import Observation, Prediction, Simulator, overrides, predict_with
 

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxretro.devices import default_device
 from jaxretro.errors import naming_remedies
 from jaxretro.forecast import rollout
+from jaxretro.memory import bytes_per_device
 from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
 from jaxretro.simulator import Simulator
 from jaxretro.training.mesh import to_host
@@ -37,7 +39,7 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
         try:
             with naming_remedies("lower rollout_members or rollout_steps, or set member_chunk=1"):
                 # Every process runs them all on its first device, and so none waits for another.
-                results |= _rollout_scores(plan, jax.device_put(sim, jax.local_devices()[0]))
+                results |= _rollout_scores(plan, jax.device_put(sim, default_device()), _spare_gb(plan, trainer, state))
         except MemoryError as error:
             log.warning("Step %d: no validation rollouts, since %s", step, error)
     if results:
@@ -45,7 +47,13 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
     return results
 
 
-def _rollout_scores(plan: Plan, sim: Simulator) -> dict[str, float]:
+def _spare_gb(plan: Plan, trainer: Trainer, state: TrainState) -> float | None:
+    """What the run's own limit leaves beside its state."""
+    limit = plan.config.memory_gb
+    return limit and max(limit - bytes_per_device((state, trainer.frozen)) / 1e9, 1e-9)
+
+
+def _rollout_scores(plan: Plan, sim: Simulator, memory_gb: float | None) -> dict[str, float]:
     assert plan.held_out is not None
     config, groups, scores = plan.config, plan.held_out.groups, []
     data = [
@@ -58,7 +66,7 @@ def _rollout_scores(plan: Plan, sim: Simulator) -> dict[str, float]:
         bound, key = sim.bind(trajectory), jax.random.fold_in(jax.random.key(config.seed), index)
         start = bound.span(bound.history_length)
         steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
-        forecast = rollout(bound, trajectory[:start], steps, members=members, key=key)
+        forecast = rollout(bound, trajectory[:start], steps, members=members, key=key, memory_gb=memory_gb)
         scores.append(_means(forecast, bound.targets(trajectory, start, steps)))
     names = ("rollout_crps", "rollout_vrmse", "rollout_ssr")[: 2 + (members > 1)]
     return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=False))

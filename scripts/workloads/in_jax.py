@@ -13,7 +13,7 @@ import workloads as w
 from jaxretro.binding import Channel
 from jaxretro.converters.table import Row, from_torch, to_torch
 from jaxretro.converters.torch_file import StoredTensor
-from jaxretro.training.estimate import count_flops
+from jaxretro.costs import count_flops
 from jaxretro.training.mesh import SAMPLES
 from jaxretro.training.step import Loss, Trainer
 from jaxretro.weights import named_arrays, with_arrays

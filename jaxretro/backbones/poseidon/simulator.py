@@ -29,6 +29,7 @@ States = Float[Array, "batch side side channel"]
 
 class Poseidon(Simulator):
     family = "poseidon"
+    allows_tf32 = False
 
     def __init__(self, config: PoseidonConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(binding, history_length=1, frames_per_call=1, window_length=2)

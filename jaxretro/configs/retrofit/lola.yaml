@@ -10,5 +10,5 @@ warmup: 10
 
 # By the `dataset_name` in the files.
 datasets:
-  euler_multi_quadrants*: {backbone_rate: 3.0e-5, noise_rate: 1.0e-4, accumulation: 4}
-  shear_flow: {noise_rate: 3.0e-3, accumulation: 2}
+  euler_multi_quadrants*: {backbone_rate: 3.0e-5, noise_rate: 1.0e-4}
+  shear_flow: {noise_rate: 3.0e-3}

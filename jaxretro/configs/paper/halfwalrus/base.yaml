@@ -7,7 +7,6 @@ max_stride: 5
 balance: true
 steps: 80000
 batch: 64
-accumulation: 4
 backbone_rate: 1.0e-4
 epochs: 160
 

@@ -1,0 +1,79 @@
+"""How many members and frames an evaluation takes at once, with all its rows on the device together."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
+import jax
+import numpy as np
+
+from jaxretro.devices import ABSENT
+from jaxretro.evaluation.measures import measure_forecast
+from jaxretro.evaluation.plan import Plan
+from jaxretro.evaluation.results import REFERENCES
+from jaxretro.forecast import prepare
+from jaxretro.forecast_sizing import halvings, limited, remedies
+from jaxretro.memory import Fit, Program, Settings, bytes_per_device, fit, memory_limit, resident_bytes
+from jaxretro.rolling import Rollout
+from jaxretro.simulator import Simulator
+from jaxretro.trajectory import Trajectory
+
+_CHUNKS_IN_FLIGHT = 2
+
+
+def fit_evaluation(
+    models: Mapping[str, Simulator],
+    perturbed: str | None,
+    plan: Plan,
+    data: Sequence[Trajectory],
+    members: int,
+    conventions: str,
+    team: Sequence[jax.Device],
+    memory_gb: float | None,
+) -> Fit:
+    """For the devices that work on one trajectory. `perturbed` names the model of that row."""
+    kinds = [_rows(models, perturbed, each[: plan.start], members, team) for each in _one_of_each_kind(data)]
+    rows, weights = kinds[0], bytes_per_device(list(models.values()))
+    # While one row works, the others keep their states and their last chunks.
+    states = sum(row.members * bytes_per_device(row.history.fields) for row in rows)
+    frame_bytes = 4 * math.prod(plan.grid) * len(plan.binding.names)
+    chunk_frame = _CHUNKS_IN_FLIGHT * (len(models) + len(REFERENCES)) * members * frame_bytes
+
+    def trace(settings: Settings) -> list[Program]:
+        held = weights + states + settings["chunk"] * chunk_frame
+        truth = jax.ShapeDtypeStruct((settings["chunk"], *plan.grid, len(plan.binding.names)), np.float32)
+        sharding = max(rows, key=lambda row: row.members).member_sharding
+        chunk = jax.ShapeDtypeStruct((members, *truth.shape), np.float32, sharding=sharding)
+        traced = [measure_forecast.trace(chunk, truth, truth, conventions)]
+        for row in (row for kind in kinds for row in kind):
+            frames = settings["chunk"] * plan.stride // row.sim.time_stride
+            traced += [program.traced for program in limited(row, settings).trace_chunk(frames)]
+        return [Program(each, held) for each in traced]
+
+    choices = halvings(rows, lambda share: max(int(share * plan.chunk) // plan.unit, 1) * plan.unit)
+    limit = memory_limit(team, memory_gb, resident_bytes(list(models.values()), team[0]))
+    with nullcontext() if ABSENT.value else jax.default_device(team[0]):  # as when they run, so that they compile once
+        return fit(choices, trace, limit, f"score fewer models at once, or {remedies(memory_gb)}")
+
+
+def _one_of_each_kind(data: Sequence[Trajectory]) -> list[Trajectory]:
+    """All have one grid, but boundaries may change a program."""
+    return list({trajectory.boundaries: trajectory for trajectory in data}.values())
+
+
+def _rows(
+    models: Mapping[str, Simulator],
+    perturbed: str | None,
+    history: Trajectory,
+    members: int,
+    team: Sequence[jax.Device],
+) -> list[Rollout]:
+    rows = {
+        name: prepare(sim, history, 1, members if sim.is_probabilistic else 1, devices=team)
+        for name, sim in models.items()
+    }
+    if perturbed is None:
+        return list(rows.values())
+    shape = jax.ShapeDtypeStruct((members, *rows[perturbed].history.fields.shape[1:]), np.float32)
+    return [*rows.values(), dataclasses.replace(rows[perturbed], members=members, perturbations=shape)]  # type: ignore[arg-type]

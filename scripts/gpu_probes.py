@@ -1,0 +1,68 @@
+"""Two of `gpu_check.py`'s checks, on a family's retrofit at full size; on a CPU, at the demo's.
+
+python scripts/gpu_probes.py {kernels,memory} FAMILY
+"""
+
+import logging
+import sys
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import jax
+import numpy as np
+from full_size import EULER, RB
+from plan_configs import demo, retrofit
+
+from jaxretro.compilation import cache_compilations
+from jaxretro.devices import default_device, on_cpu
+from jaxretro.layers import checks
+from jaxretro.training.plan import Plan, make_plan
+from jaxretro.training.sizing import fit_plan
+
+
+def planned(family: str) -> Plan:
+    # Euler gives Walrus both an odd and an even number of tokens.
+    config, data, sim = demo(family) if on_cpu() else retrofit(family, EULER if family == "walrus" else RB)
+    return make_plan(sim, data, config, None)
+
+
+def kernels(family: str) -> bool:
+    """Tracing a step tries each accelerated path that it takes, and logs the errors and the times."""
+    logging.getLogger(checks.__name__).setLevel(logging.DEBUG)
+    plan = planned(family).with_settings(remat="blocks")
+    with ExitStack() as rehearsal:
+        if on_cpu():  # in Pallas's interpreter, which is slow
+            rehearsal.enter_context(mock.patch("jaxretro.layers.precision._has_recent_gpu", lambda: True))
+            rehearsal.enter_context(mock.patch.multiple(checks, _can_try=lambda _: True, _SLOWER_BY=float("inf")))
+        for batch in plan.batch_shapes(plan.wants_cache):
+            plan.trainer(plan.sim.with_precision("mixed")).trace(batch)
+    return bool(checks.VERDICTS) and all(checks.VERDICTS.values())
+
+
+def memory(family: str) -> bool:
+    """A few real steps on zeros. The peak must be within the margin that a plan leaves."""
+    plan = planned(family)
+    sim = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), plan.sim.with_precision("mixed"))
+    batch = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), plan.batch_shapes(plan.wants_cache)[0])
+    plan.windows.groups[1:] = []  # one kind of batch, and so one compilation
+    _, trainer, fit = fit_plan(plan, sim, plan.wants_cache)
+    print(fit)
+    state = trainer.initial_state(sim)
+    for _ in range(3):
+        start = time.perf_counter()
+        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        print(f"A step took {time.perf_counter() - start:.3f} s")
+    if (stats := default_device().memory_stats()) is None:
+        print("This device does not report its memory")
+        return True
+    print(
+        f"Real peak: {stats['peak_bytes_in_use'] / 1e9:.3g} GB, or {stats['peak_bytes_in_use'] / fit.need.total:.0%} of the plan"
+    )
+    return stats["peak_bytes_in_use"] <= 1.05 * fit.need.total
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    cache_compilations()
+    sys.exit(not {"kernels": kernels, "memory": memory}[sys.argv[1]](sys.argv[2]))
