@@ -56,10 +56,9 @@ def memory(family: str) -> bool:
     if (stats := default_device().memory_stats()) is None:
         print("This device does not report its memory")
         return True
-    print(
-        f"Real peak: {stats['peak_bytes_in_use'] / 1e9:.3g} GB, or {stats['peak_bytes_in_use'] / fit.need.total:.0%} of the plan"
-    )
-    return stats["peak_bytes_in_use"] <= 1.05 * fit.need.total
+    share = stats["peak_bytes_in_use"] / fit.need.total
+    print(f"Real peak: {stats['peak_bytes_in_use'] / 1e9:.3g} GB, or {share:.0%} of the plan")
+    return share <= 1.05
 
 
 if __name__ == "__main__":

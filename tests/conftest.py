@@ -1,9 +1,12 @@
 import os
+import shutil
 import tempfile
 
 import jax
 import pytest
 
+if not shutil.which("nvidia-smi"):  # CUDA's plugin, if it is there, then serves dry runs
+    jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 # Swapped batch, member and time axes would otherwise broadcast without complaint.
 jax.config.update("jax_numpy_rank_promotion", "raise")

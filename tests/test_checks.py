@@ -83,7 +83,7 @@ def test_a_kernel_is_tried_from_inside_a_trace_and_the_plain_path_stands_in(on_t
     step = jax.jit(jax.vmap(lambda x: fuse(lambda x, gain: Narrow(gain * standardise(x)), x, gain, as_kernel=True)))
     assert step(x).dtype == (jnp.bfloat16 if works else jnp.float32)
     assert list(checks.VERDICTS.values()) == [works]
-    assert relative_error(step(x), gain[None] * standardise(x)) < 1e-2
+    assert relative_error(step(x), gain[None] * standardise(jnp.asarray(x))) < 1e-2
 
 
 @pytest.mark.parametrize(("tokens", "biased"), [(9, False), (10, False), (10, True)])
@@ -121,7 +121,7 @@ def test_mixed_precision_runs_on_the_cpu_of_a_machine_with_a_gpu(probabilistic, 
 
 
 def test_pallas_is_not_imported_on_a_cpu():
-    code = "import sys, jaxretro.training.loop, jaxretro.evaluation.job; sys.exit('jax.experimental.pallas' in sys.modules)"
+    code = "import sys, jaxretro.demo; sys.exit('jax.experimental.pallas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

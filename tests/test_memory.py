@@ -80,6 +80,11 @@ def test_a_refusal_leaves_nothing_and_its_figure_is_enough(sim, one_device, tmp_
     assert (planned["accumulation"], planned["member_chunk"]) == (2, 1)
 
 
+def test_a_simulators_own_limits_are_kept(sim):
+    config = make_plan(sim.with_limits(member_chunk=2, frame_chunk=3), DATA, RUN | {"frame_chunk": 5}, None).config
+    assert (config.member_chunk, config.frame_chunk, config.remat) == (2, 5, None)
+
+
 def test_weights_are_sharded_only_when_they_must_be():
     sim = Extrapolator(names=[f"u{index}" for index in range(512)])
     data, settings = random_walks(grid=(1,), names=sim.names), {"batch": 4}

@@ -77,7 +77,7 @@ def test_an_unrolled_step_with_odd_tokens_compiles_sharded_over_a100s(programs):
 @needs_compiler
 def test_the_commands_plan_for_a_gpu_and_write_nothing(tmp_path):
     _, data = model("lola", odd=False)
-    described = {"names": ["u"], "boundaries": "periodic"}
+    described = {"names": ["u"], "boundaries": ["periodic"] * 2}
     jaxretro.write_well(tmp_path / "data", dict.fromkeys(["train", "test"], data[0].fields[None]), **described)
     jaxretro.save(build("lola", LOLA, data, jax.random.key(0)), tmp_path / "base")
     for command in ("retrofit base data --devices 2", "rollout base data", "evaluate base --data data --members 2"):

@@ -89,7 +89,7 @@ def _like(x: Array, stored: Any) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, stored.shape[-1] - x.shape[-1])]).astype(stored.dtype)
 
 
-def _both_passes(path: Path, arrays: list[Array], cotangents: list[Array]) -> tuple[list[list[Array]], float]:
+def _both_passes(path: Path, arrays: list[Array], cotangents: list[Array]) -> tuple[list[list[np.ndarray]], float]:
     """As two programs, since in a network they lie far apart and cannot share a pass over memory."""
 
     def backward(arrays: list[Array], cotangents: list[Array]) -> list[Array]:

@@ -13,7 +13,9 @@ from jaxretro.data.latents import LatentCache
 from jaxretro.data.windows import Batch, Windows, window_length
 from jaxretro.devices import on_cpu
 from jaxretro.errors import InputError, listing
+from jaxretro.layers.limits import Limits
 from jaxretro.layers.precision import Precision
+from jaxretro.settings import unparse
 from jaxretro.simulator import Encoded, Observation, Simulator
 from jaxretro.training.config import (
     DEFAULT_MEMBERS,
@@ -200,4 +202,6 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
             "a diffusion model trains on single denoising steps" if sim.forecasts else "this model makes no forecasts"
         )
         raise InputError(f"{kind}, so it cannot be unrolled; leave unroll out")
+    own = {key: value for key, value in unparse(sim.limits).items() if value != getattr(Limits(), key)}
+    config = dataclasses.replace(config, **{key: own[key] for key in own if getattr(config, key) is None})
     return dataclasses.replace(config, members=members, objective=objective, augment=config.augment or "symmetries")  # type: ignore[arg-type]

@@ -142,7 +142,7 @@ class Trainer:
     ) -> tuple[Float[Array, ""], Arrays]:
         def measure(weights: tuple[Arrays, Arrays], batch: PyTree, keys: Array) -> tuple[Array, Arrays]:
             def mean(parameters: Arrays) -> Array:
-                return self.loss(self._on_a_device(weights[1] | parameters), batch, keys).mean()
+                return self.loss(self._on_a_device(weights[1] | parameters), batch, keys).mean(dtype=_LOSS.dtype)
 
             return jax.value_and_grad(mean)(weights[0])
 
@@ -192,7 +192,7 @@ class Trainer:
 
     def _mean_loss(self, loss: Loss, arrays: Arrays, key: Array, batch: PyTree) -> Array:
         def measure(arrays: Arrays, batch: PyTree, keys: Array) -> Array:
-            return loss(self._on_a_device(arrays), batch, keys).mean()
+            return loss(self._on_a_device(arrays), batch, keys).mean(dtype=_LOSS.dtype)
 
         return self._average(measure, arrays, key, batch, _LOSS)
 
