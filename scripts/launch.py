@@ -1,4 +1,4 @@
-"""Runs a training command as several processes on this machine, each with its own GPU if there are GPUs.
+"""Runs a training command as several processes on this machine, which divide its GPUs among them.
 
 python scripts/launch.py 4 retrofit ckpt/base datasets/rayleigh_benard --out runs/rb
 """
@@ -17,14 +17,18 @@ def main() -> int:
     parser.add_argument("processes", type=int)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="jaxretro's arguments")
     arguments = parser.parse_args()
+    if arguments.processes < 1:
+        parser.error("give at least one process")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
     shared["JAX_NUM_PROCESSES"] = str(arguments.processes)
+    # That variable would put every worker on the same GPUs.
+    inherited = {name: value for name, value in os.environ.items() if name != "JAX_LOCAL_DEVICE_IDS"}
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "jaxretro", *arguments.command],
-            env=os.environ | shared | {"JAX_PROCESS_ID": str(rank), "JAX_LOCAL_DEVICE_IDS": str(rank)},
+            env=inherited | shared | {"JAX_PROCESS_ID": str(rank)},
         )
         for rank in range(arguments.processes)
     ]

@@ -3,6 +3,8 @@
 #
 #   sbatch --nodes=2 scripts/slurm.sh retrofit ckpt/base datasets/rayleigh_benard --out runs/rb fsdp=true
 #
+# For one process per machine, give sbatch --ntasks-per-node=1 --cpus-per-task=32 as well.
+#
 #SBATCH --job-name=jaxretro
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
@@ -12,7 +14,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --kill-on-bad-exit=0 jaxretro "$@" --distributed
+# Some versions of Slurm, from 22.05 on, do not pass the job's --cpus-per-task on to srun.
+srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} jaxretro "$@" --distributed
 status=$?
 
 # 143 is a run that has saved after SIGTERM. After scancel this script is gone too, and nothing is queued.

@@ -1,28 +1,93 @@
 """Training as several processes, on one machine or many. They must share a file system."""
 
+import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from jaxretro.errors import InputError
 
+# JAX reads neither its own two, nor those of Open MPI from version 5 on.
+_VARIABLES = {
+    "num_processes": ("JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE"),
+    "process_id": ("JAX_PROCESS_ID", "OMPI_COMM_WORLD_RANK"),
+}
+_WAIT_MS = 300_000
 
-def join_processes(distributed: bool) -> None:
+
+def join_processes(distributed: bool = True) -> None:
     """By the cluster's own variables, or by `JAX_COORDINATOR_ADDRESS`, `JAX_NUM_PROCESSES` and `JAX_PROCESS_ID`."""
     if not distributed and "JAX_COORDINATOR_ADDRESS" not in os.environ:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which we handle
+    chosen_by_user = os.environ.get("JAX_LOCAL_DEVICE_IDS") or jax.config.read("jax_cuda_visible_devices") != "all"
     try:
-        given = {name.lower(): os.environ.get(f"JAX_{name}") for name in ("NUM_PROCESSES", "PROCESS_ID")}
-        jax.distributed.initialize(**{name: int(value) for name, value in given.items() if value})  # type: ignore[arg-type]
+        given = {key: os.environ.get(ours) or os.environ.get(mpi) for key, (ours, mpi) in _VARIABLES.items()}
+        jax.distributed.initialize(**{key: int(value) for key, value in given.items() if value})  # type: ignore[arg-type]
     except ValueError as error:
         raise InputError(
             f"cannot find the other processes ({error}); start under srun, or set JAX_COORDINATOR_ADDRESS, "
-            "JAX_NUM_PROCESSES and JAX_PROCESS_ID"
+            "JAX_NUM_PROCESSES and JAX_PROCESS_ID (under mpirun, only the first)"
         ) from None
+    # On a cluster JAX has now chosen the one GPU whose number is the local rank. No backend has read that yet.
+    gpus = _visible_gpus()
+    everyones = _exchange(gpus)
+    if gpus and not chosen_by_user:
+        own = share_of_gpus(everyones, global_state.process_id)
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
+
+
+def share_of_gpus(visible: Sequence[Sequence[str]], process: int) -> list[int]:
+    """Processes that see the same GPUs divide them. Gives this one's, by their places among those that it sees."""
+    gpus = visible[process]
+    peers = [other for other, theirs in enumerate(visible) if set(theirs) & set(gpus)]
+    if any(set(visible[peer]) != set(gpus) for peer in peers):
+        raise InputError(
+            f"processes {peers} have only some of their GPUs in common; let them see the same GPUs or separate ones, "
+            "or choose each one's with JAX_LOCAL_DEVICE_IDS"
+        )
+    if len(gpus) % len(peers):
+        raise InputError(
+            f"{len(peers)} processes cannot share {len(gpus)} GPU(s) equally; start one per machine or one per GPU, "
+            "or choose each one's with JAX_LOCAL_DEVICE_IDS"
+        )
+    count = len(gpus) // len(peers)
+    start = peers.index(process) * count
+    return sorted(gpus.index(gpu) for gpu in visible[peers[0]][start : start + count])
+
+
+def _visible_gpus() -> list[str]:
+    """The UUIDs of the NVIDIA GPUs that JAX could use. Their numbers would not do: a bound task's all start at 0."""
+    platforms = set((jax.config.jax_platforms or "cuda").split(","))  # type: ignore[attr-defined]
+    if not platforms & {"cuda", "gpu"} or not any(find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        return []
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")  # asking JAX would start its backend on all of them
+    except OSError:
+        return []
+    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.pointer(count)):
+        return []
+    gpus = []
+    for index in range(count.value):
+        if driver.cuDeviceGet(ctypes.pointer(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
+            return []
+        gpus.append(uuid.raw.hex())
+    return gpus
+
+
+def _exchange(gpus: Sequence[str]) -> list[list[str]]:
+    """Every process's list, through the coordinator's store, since JAX's public collectives need a backend."""
+    store = global_state.client
+    assert store is not None
+    store.key_value_set(f"jaxretro/gpus/{global_state.process_id}", " ".join(gpus))
+    processes = range(global_state.num_processes)
+    return [store.blocking_key_value_get(f"jaxretro/gpus/{process}", _WAIT_MS).split() for process in processes]
 
 
 def is_first() -> bool:
