@@ -12,29 +12,32 @@ from jax.experimental import multihost_utils
 
 from jaxretro.errors import InputError
 
-# JAX reads neither its own two, nor those of Open MPI from version 5 on.
-_VARIABLES = {
-    "num_processes": ("JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE"),
-    "process_id": ("JAX_PROCESS_ID", "OMPI_COMM_WORLD_RANK"),
-}
+# JAX does not read the first of each pair, and finds the processes of Open MPI 5 only through mpi4py, if at all.
+_COUNT = ("JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE")
+_RANK = ("JAX_PROCESS_ID", "OMPI_COMM_WORLD_RANK")
 _WAIT_MS = 300_000
 
 
 def join_processes(distributed: bool = True) -> None:
     """By the cluster's own variables, or by `JAX_COORDINATOR_ADDRESS`, `JAX_NUM_PROCESSES` and `JAX_PROCESS_ID`."""
-    if not distributed and "JAX_COORDINATOR_ADDRESS" not in os.environ:
+    addressed = "JAX_COORDINATOR_ADDRESS" in os.environ
+    if not distributed and not addressed:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which we handle
     chosen_by_user = os.environ.get("JAX_LOCAL_DEVICE_IDS") or jax.config.read("jax_cuda_visible_devices") != "all"
+    count, rank = (os.environ.get(ours) or os.environ.get(mpi) for ours, mpi in (_COUNT, _RANK))
     try:
-        given = {key: os.environ.get(ours) or os.environ.get(mpi) for key, (ours, mpi) in _VARIABLES.items()}
-        jax.distributed.initialize(**{key: int(value) for key, value in given.items() if value})  # type: ignore[arg-type]
-    except ValueError as error:
+        jax.distributed.initialize(
+            num_processes=int(count) if count else None,
+            process_id=int(rank) if rank else None,
+            cluster_detection_method="deactivate" if count and rank and addressed else None,
+        )
+    except (ValueError, RuntimeError) as error:
         raise InputError(
             f"cannot find the other processes ({error}); start under srun, or set JAX_COORDINATOR_ADDRESS, "
             "JAX_NUM_PROCESSES and JAX_PROCESS_ID (under mpirun, only the first)"
         ) from None
-    # On a cluster JAX has now chosen the one GPU whose number is the local rank. No backend has read that yet.
+    # JAX's cluster detection chooses the one GPU numbered as the local rank, but no backend has read that yet.
     gpus = _visible_gpus()
     everyones = _exchange(gpus)
     if gpus and not chosen_by_user:
