@@ -17,6 +17,7 @@ from plan_configs import demo, retrofit
 from jaxretro.compilation import cache_compilations
 from jaxretro.devices import default_device, on_cpu
 from jaxretro.layers import checks
+from jaxretro.training import hosts
 from jaxretro.training.plan import Plan, make_plan
 from jaxretro.training.sizing import fit_plan
 
@@ -29,6 +30,7 @@ def planned(family: str) -> Plan:
 
 def kernels(family: str) -> bool:
     """Tracing a step tries each accelerated path that it takes, and logs the errors and the times."""
+    print(f"GPUs by the driver, which several processes would divide: {hosts._visible_gpus()}")
     logging.getLogger(checks.__name__).setLevel(logging.DEBUG)
     plan = planned(family).with_settings(remat="blocks")
     with ExitStack() as rehearsal:

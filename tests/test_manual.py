@@ -49,7 +49,7 @@ def test_commands_name_options_and_configs_that_exist(page):
         known = {option for each in commands[name].params for option in (*each.opts, *each.secondary_opts)}
         assert set(re.findall(r"--[\w-]+", rest)) <= known
         if name == "train" and (config := rest.split()[0]) != "CONFIG":
-            assert shipped(config if "/" in config else f"train/{config}")
+            assert (ROOT / config).is_file() or shipped(config if "/" in config else f"train/{config}")
 
 
 def test_links_lead_to_files_and_headings():

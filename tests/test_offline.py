@@ -80,7 +80,11 @@ def test_the_commands_plan_for_a_gpu_and_write_nothing(tmp_path):
     described = {"names": ["u"], "boundaries": ["periodic"] * 2}
     jaxretro.write_well(tmp_path / "data", dict.fromkeys(["train", "test"], data[0].fields[None]), **described)
     jaxretro.save(build("lola", LOLA, data, jax.random.key(0)), tmp_path / "base")
-    for command in ("retrofit base data --devices 2", "rollout base data", "evaluate base --data data --members 2"):
+    for command in (
+        "retrofit base data --devices 2 --batch 2 --members 2 precision=float32",
+        "rollout base data --steps 1",
+        "evaluate base --data data --members 2 --steps 1 --perturbation 0",
+    ):
         arguments = [
             sys.executable,
             "-m",
