@@ -78,6 +78,8 @@ class Simulator(Precise):
         self.window_length = window_length
         self.precision = "float32"
         self.limits = Limits()
+        #: `<id>@<commit>` of the download that the weights descend from.
+        self.hub_commit: str | None = None
         self.noise_embedding: NoiseEmbedding | None = nnx.data(None)
 
     @abstractmethod
