@@ -8,21 +8,23 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat, PositiveInt
 
+from jaxretro.averaging import Resampling
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import settings
 from jaxretro.trajectory import Trajectory
 
 Transform = Literal["identity", "log", "log10", "log1p", "log_eps", "arcsinh", "asinh", "zeros_like"]
 
-_FORWARD_AND_INVERSE: dict[Transform, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    "log": (jnp.log, jnp.exp),
-    "log10": (jnp.log10, lambda x: 10.0**x),
-    "log1p": (jnp.log1p, jnp.expm1),
-    "log_eps": (lambda x: jnp.log(x + 1e-6), lambda x: jnp.exp(x) - 1e-6),
-    "arcsinh": (jnp.arcsinh, jnp.sinh),
-    "asinh": (jnp.arcsinh, jnp.sinh),  # PyTorch's other name for it, which then names Walrus's rows
-    "zeros_like": (jnp.zeros_like, jnp.zeros_like),
+# Each takes NumPy or its JAX twin, and the values.
+_FORWARD_AND_INVERSE: dict[Transform, tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]] = {
+    "log": (lambda xp, x: xp.log(x), lambda xp, x: xp.exp(x)),
+    "log10": (lambda xp, x: xp.log10(x), lambda xp, x: 10.0**x),
+    "log1p": (lambda xp, x: xp.log1p(x), lambda xp, x: xp.expm1(x)),
+    "log_eps": (lambda xp, x: xp.log(x + 1e-6), lambda xp, x: xp.exp(x) - 1e-6),
+    "arcsinh": (lambda xp, x: xp.arcsinh(x), lambda xp, x: xp.sinh(x)),
+    "zeros_like": (lambda xp, x: xp.zeros_like(x), lambda xp, x: xp.zeros_like(x)),
 }
+_FORWARD_AND_INVERSE["asinh"] = _FORWARD_AND_INVERSE["arcsinh"]  # PyTorch's other name, which then names Walrus's rows
 _LOWER_LIMITS: dict[Transform, float] = {"log": 0, "log10": 0, "log1p": -1, "log_eps": -1e-6}
 
 
@@ -45,7 +47,7 @@ class Channel:
 class Binding:
     """The channels that a simulator forecasts, the constant ones that it reads, and the data frames in one step.
 
-    A foundation model has no channels until it meets data. Finer data is averaged down to `grid`, if there is one.
+    A foundation model has no channels until it meets data. Finer data is brought down to `grid`, if there is one.
     A raw checkpoint, which knows no names or scales, takes bare arrays `by_position`.
     """
 
@@ -53,6 +55,7 @@ class Binding:
     constants: tuple[Channel, ...] = ()
     time_stride: PositiveInt = 1
     grid: tuple[PositiveInt, ...] | None = None
+    resampling: Resampling = "average"
     by_position: bool = False
 
     @property
@@ -72,11 +75,12 @@ class Binding:
         if self.by_position and trajectory.names is not None:
             raise InputError(
                 f"this checkpoint knows no field names or scales, so it takes only bare arrays, and not "
-                f"{trajectory.source}. Adapt it first: jaxretro train adapt checkpoint=CHECKPOINT data=DATA --out RUN"
+                f"{trajectory.source}. Adapt it first: jaxretro train adapt checkpoint=CHECKPOINT data=DATA --out RUN. "
+                "If it is trained on this system already, convert it with --channels or binding= instead"
             )
 
     def regrid(self, trajectory: Trajectory) -> Trajectory:
-        return trajectory if self.grid is None else trajectory.resized(self.grid)
+        return trajectory if self.grid is None else trajectory.resized(self.grid, self.resampling)
 
     def locate(self, trajectory: Trajectory) -> list[int]:
         """Where the trajectory keeps each of our channels."""
@@ -130,6 +134,15 @@ class Binding:
         mean, std = self._moments(fields.ndim)
         return self._transform(fields * std + mean, inverse=True)
 
+    def transformed(self, fields: Float[np.ndarray, "... channel"]) -> Float[np.ndarray, "... channel"]:
+        """What the scales describe. It is computed on the host, and so also under `jit`."""
+        return self._transform(fields, inverse=False, xp=np)
+
+    def normalised_zero(self, ndim: int) -> np.ndarray:
+        """What a transformed value of zero becomes, to broadcast against `ndim` axes."""
+        mean, std = self._moments(ndim)
+        return -mean / std
+
     def delta_moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
         """The mean and scale of one step's change, in normalised units, to broadcast against `ndim` axes."""
         return _columns([(c.delta_mean / c.std, c.delta_std / c.std) for c in self.channels], ndim)
@@ -137,12 +150,12 @@ class Binding:
     def _moments(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
         return _columns([(channel.mean, channel.std) for channel in self.channels], ndim)
 
-    def _transform(self, fields: Float[Array, "... channel"], inverse: bool) -> Float[Array, "... channel"]:
+    def _transform(self, fields: Float[np.ndarray | Array, "... channel"], inverse: bool, xp: Any = jnp) -> Any:
         for transform, functions in _FORWARD_AND_INVERSE.items():
             chosen = np.array([channel.transform == transform for channel in self.channels], ndmin=fields.ndim)
             if chosen.any():
                 # The inner `where` keeps the other channels' NaNs out of the gradient.
-                fields = jnp.where(chosen, functions[inverse](jnp.where(chosen, fields, 1)), fields)
+                fields = xp.where(chosen, functions[inverse](xp, xp.where(chosen, fields, 1)), fields)
         return fields
 
 

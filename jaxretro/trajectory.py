@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.averaging import average_down
+from jaxretro.averaging import RESAMPLERS, Resampling
 from jaxretro.errors import InputError, by, listing
 
 
@@ -37,6 +37,24 @@ Statistics = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
+class Measure:
+    """Which statistics a network was trained with, where those are not simply its dataset's.
+
+    Attributes:
+        file: the file that holds them, by its path from the dataset's folder.
+        transforms: pairs of a channel and the transform that it passes through first.
+        stride: the frames over which a change is taken.
+    """
+
+    file: str | None = None
+    transforms: tuple[tuple[str, Any], ...] = ()
+    stride: int = 1
+
+
+PLAIN = Measure()
+
+
+@dataclass(frozen=True)
 class Origin:
     """The dataset that a trajectory belongs to. Foundation models treat fields by the dataset's name and scales."""
 
@@ -51,6 +69,10 @@ class Origin:
     def statistics(self) -> Statistics | None:
         """Those of the train split, where it is known."""
         return None
+
+    def measured(self, measure: Measure) -> Statistics | None:
+        """The same, as a network saw the data."""
+        return self.statistics if measure == PLAIN else None
 
 
 class Stored(ABC):
@@ -78,16 +100,17 @@ class _Averaged(Stored):
 
     stored: Any
     grid: tuple[int, ...]
+    resampling: Resampling
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.stored.shape[: -1 - len(self.grid)], *self.grid, self.stored.shape[-1])
 
     def __getitem__(self, frames: slice) -> "_Averaged":
-        return _Averaged(self.stored[frames], self.grid)
+        return _Averaged(self.stored[frames], self.grid, self.resampling)
 
     def read_into(self, out: np.ndarray) -> None:
-        out[...] = _average_fields(np.asarray(self.stored), self.grid)
+        out[...] = _average_fields(np.asarray(self.stored), self.grid, self.resampling)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -198,8 +221,8 @@ class Trajectory:
         """Text that changes whenever the frames do. A file's are not read for it."""
         return self._fields.fingerprint() if isinstance(self._fields, Stored) else _hashed(self._fields)
 
-    def resized(self, grid: Sequence[int]) -> Self:
-        """On a coarser grid, where each cell is the mean of those under it. Frames are averaged when they are read."""
+    def resized(self, grid: Sequence[int], resampling: Resampling = "average") -> Self:
+        """On a coarser grid, by the mean of the cells under each or by interpolation, as frames are read."""
         grid = tuple(grid)
         if grid == self.grid:
             return self
@@ -207,11 +230,11 @@ class Trajectory:
             raise InputError(f"{self.source} has a {by(self.grid)} grid, which cannot be averaged down to {by(grid)}")
         coarse = copy.copy(self)
         coarse._fields, coarse._constant_fields = (
-            None if x is None else _average_fields(x, grid) if isinstance(x, jax.Array) else _Averaged(x, grid)
+            None if x is None else (_average_fields if isinstance(x, jax.Array) else _Averaged)(x, grid, resampling)
             for x in (self._fields, self._constant_fields)
         )
         axes = zip(self.coordinates.items(), grid, strict=False)
-        coarse.coordinates = {name: average_down(points, [size], 0) for (name, points), size in axes}
+        coarse.coordinates = {name: RESAMPLERS[resampling](points, [size], 0) for (name, points), size in axes}
         return coarse
 
     def __iter__(self) -> NoReturn:
@@ -250,8 +273,8 @@ def _hashed(array: Any) -> str:
     return f"{array.shape} {hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()}"
 
 
-def _average_fields(fields: Any, grid: tuple[int, ...]) -> Any:
-    return average_down(fields, grid, fields.ndim - 1 - len(grid))
+def _average_fields(fields: Any, grid: tuple[int, ...], resampling: Resampling) -> Any:
+    return RESAMPLERS[resampling](fields, grid, fields.ndim - 1 - len(grid))
 
 
 def _as_float32(array: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well_file import Field
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import parse, read_yaml
-from jaxretro.trajectory import Origin, Statistics, Trajectory
+from jaxretro.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 
 #: Constant fields have no deltas.
 KINDS = ("mean", "std", "rms", "mean_delta", "std_delta", "rms_delta")
@@ -48,7 +48,9 @@ def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics
     path.write_text(yaml.safe_dump(nested), encoding="utf-8")
 
 
-def training_statistics(data: Sequence[Trajectory]) -> Statistics:
+def training_statistics(
+    data: Sequence[Trajectory], measure_of: Callable[[Trajectory], Measure] = lambda _: PLAIN
+) -> Statistics:
     """Those of the datasets that the trajectories come from. What is not known is computed from them."""
     names, constant_names = data[0].names or (), data[0].constant_names or ()
     binding, datasets = _unscaled(data[0]), defaultdict[Origin, list[Trajectory]](list)
@@ -58,8 +60,9 @@ def training_statistics(data: Sequence[Trajectory]) -> Statistics:
         datasets[trajectory.dataset].append(trajectory)
     parts = []
     for dataset, trajectories in datasets.items():
-        known = dataset.statistics or {}
-        parts.append(known if is_complete(known, names, constant_names) else completed(known, trajectories))
+        measure = measure_of(trajectories[0])
+        known = dataset.measured(measure) or {}
+        parts.append(known if is_complete(known, names, constant_names) else completed(known, trajectories, measure))
     frames = [sum(map(len, trajectories)) for trajectories in datasets.values()]
     return parts[0] if len(parts) == 1 else _pooled(parts, frames, names, constant_names)
 
@@ -82,8 +85,17 @@ def is_complete(statistics: Statistics, names: Sequence[str], constant_names: Se
     return all(kind in statistics and wanted[kind] <= set(statistics[kind]) for kind in KINDS)
 
 
-def completed(statistics: Statistics, data: Sequence[Trajectory]) -> Statistics:
-    return {kind: values | statistics.get(kind, {}) for kind, values in compute_statistics(data).items()}
+def completed(statistics: Statistics, data: Sequence[Trajectory], measure: Measure = PLAIN) -> Statistics:
+    return {kind: values | statistics.get(kind, {}) for kind, values in compute_statistics(data, measure).items()}
+
+
+def still_valid(statistics: Statistics, measure: Measure) -> Statistics:
+    """Those of the raw fields' statistics that the transforms and the stride leave as they are."""
+    return {
+        kind: {name: value for name, value in values.items() if name not in dict(measure.transforms)}
+        for kind, values in statistics.items()
+        if measure.stride == 1 or not kind.endswith("delta")
+    }
 
 
 def standardising_binding(
@@ -122,10 +134,10 @@ def _chosen(argument: str, wanted: Sequence[str] | None, present: Sequence[str])
     return wanted
 
 
-def compute_statistics(data: Sequence[Trajectory]) -> Statistics:
+def compute_statistics(data: Sequence[Trajectory], measure: Measure = PLAIN) -> Statistics:
     """Unweighted over points, with the population variance, in one pass of bounded memory."""
     sums: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
-    for suffix, names, values in _pieces(data):
+    for suffix, names, values in _pieces(data, measure):
         points = values.reshape(-1, len(names))
         moments = np.stack([np.full(len(names), len(points)), points.sum(axis=0), (points**2).sum(axis=0)])
         sums[suffix, names] = sums.get((suffix, names), 0) + moments
@@ -137,23 +149,29 @@ def compute_statistics(data: Sequence[Trajectory]) -> Statistics:
     return statistics
 
 
-def _unscaled(trajectory: Trajectory) -> Binding:
+def _unscaled(trajectory: Trajectory, measure: Measure = PLAIN) -> Binding:
     if trajectory.names is None:
         raise InputError(f"{trajectory.source} has no field names; pass names=")
-    return Binding(
-        channels=tuple(Channel(name=name) for name in trajectory.names),
-        constants=tuple(Channel(name=name) for name in trajectory.constant_names or ()),
-    )
+
+    def channels(names: Sequence[str]) -> tuple[Channel, ...]:
+        return tuple(Channel(name=name, transform=dict(measure.transforms).get(name, "identity")) for name in names)
+
+    return Binding(channels=channels(trajectory.names), constants=channels(trajectory.constant_names or ()))
 
 
-def _pieces(data: Sequence[Trajectory]) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
-    binding = _unscaled(data[0])
-    names, constant_names = binding.names, binding.of_constants.names
+def _pieces(
+    data: Sequence[Trajectory], measure: Measure
+) -> Iterator[tuple[str, tuple[str, ...], Float[np.ndarray, "... channel"]]]:
+    binding, stride = _unscaled(data[0], measure), measure.stride
+    constants = binding.of_constants
     for trajectory in data:
         size = frames_per_read(trajectory)
-        if constant_names:
-            yield "", constant_names, np.asarray(binding.read_constants(trajectory), np.float64)
+        if constants.names:
+            yield "", constants.names, constants.transformed(np.asarray(binding.read_constants(trajectory), np.float64))
         for start in range(0, len(trajectory), size):
-            frames = np.asarray(binding.select(trajectory[start : start + size + 1]), np.float64)
-            yield "", names, frames[:size]
-            yield "_delta", names, np.diff(frames, axis=0)
+            frames = np.asarray(binding.select(trajectory[start : start + size + stride]), np.float64)
+            if binding.takes_logarithms:
+                binding.check_values(frames, trajectory.source)
+            frames = binding.transformed(frames)
+            yield "", binding.names, frames[:size]
+            yield "_delta", binding.names, frames[stride:] - frames[:-stride]

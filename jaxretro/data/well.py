@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, overload
 
 from jaxretro.data.frames import Opener, StoredFields
-from jaxretro.data.statistics import FILE, completed, is_complete, read_statistics
+from jaxretro.data.statistics import FILE, completed, is_complete, read_statistics, still_valid
 from jaxretro.data.well_file import Field, WellFile, scan_file
 from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Origin, Statistics, Trajectory
+from jaxretro.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +28,45 @@ class WellOrigin(Origin):
     def aliases(self) -> tuple[str, ...]:
         return self.root.name, self.name
 
-    @cached_property
+    @property
     def statistics(self) -> Statistics | None:
         """Those in the dataset's file. What it lacks is computed from the train split, if there is one."""
-        stored = read_statistics(self.root / FILE, self.fields) if (self.root / FILE).is_file() else {}
+        return self.measured(PLAIN)
+
+    def measured(self, measure: Measure) -> Statistics | None:
+        if measure not in self._measured:
+            self._measured[measure] = self._measure(measure)
+        return self._measured[measure]
+
+    @cached_property
+    def _measured(self) -> dict[Measure, Statistics | None]:
+        return {}
+
+    def _measure(self, measure: Measure) -> Statistics | None:
+        if measure.file and (path := self._find(measure.file)):
+            log.info("Taking the scales from %s", path)
+            stored = read_statistics(path, self.fields)
+        else:
+            if measure.file:
+                log.warning(
+                    "The checkpoint was trained with the scales in %s, which %s lacks. Those of the data stand in",
+                    *(measure.file, self.root),
+                )
+            path = self.root / FILE
+            stored = still_valid(read_statistics(path, self.fields), measure) if path.is_file() else {}
         varying, constant = ([field for field in self.fields if field.time_varying == kind] for kind in (True, False))
         if is_complete(stored, _channels(varying), _channels(constant)) or "train" not in find_splits(self.root):
             return stored or None
-        log.info("Computing the statistics that %s lacks from the train split", self.root / FILE)
-        return completed(stored, open_well(self.root, "train"))
+        of = f", for {listing(f'{transform}({name})' for name, transform in measure.transforms)}"
+        log.info("Computing the statistics that %s lacks from the train split%s", path, of * bool(measure.transforms))
+        return completed(stored, open_well(self.root, "train"), measure)
+
+    def _find(self, file: str) -> Path | None:
+        """As The Well's reader does, which drops leading dots; or by its name, if the path is another machine's."""
+        paths = [Path(file) if Path(file).is_absolute() else self.root / file.lstrip("./")]
+        if Path(file).name != FILE:  # ours of that name describes the raw fields
+            paths.append(self.root / Path(file).name)
+        return next(filter(os.path.isfile, paths), None)
 
 
 class WellDataset(Sequence[Trajectory]):

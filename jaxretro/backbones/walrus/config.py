@@ -1,6 +1,6 @@
 """Walrus's sizes and options. Checkpoints store these, so a key's meaning never changes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -17,16 +17,39 @@ RESERVED_ROWS = 3
 
 @settings
 class DatasetConfig:
-    """How a dataset entered the checkpoint's training, by field name and in frames."""
+    """How a dataset entered the checkpoint's training, by field name and in frames.
+
+    `folder` is its folder's name if that is not `name`, and `statistics` the file that the run names for its scales.
+    """
 
     name: str
     transforms: Table[Transform] = ()
     history: PositiveInt | None = None
+    folder: str | None = None
+    statistics: str | None = None
 
 
 @settings
-class WalrusConfig:
+class Conventions:
+    """What Walrus's trainer does to fields on their way into a network and out of it, be that a Walrus or another."""
+
+    history: PositiveInt = 6
+    normalisation: Literal["sample", "dataset"] = "sample"
+    centred: bool = False
+    epsilon: PositiveFloat = 1e-5
+    masked: bool = True
+    transforms: Table[Transform] = ()
+    datasets: tuple[DatasetConfig, ...] = ()
+
+    #: Whether the network sees Cartesian 2D data as 3D, with zeros for the components along the third axis.
+    inflates: ClassVar[bool] = False
+
+
+@settings
+class WalrusConfig(Conventions):
     """By default the paper's single-system model. See `docs/walrus.md` for the meaning of each setting."""
+
+    inflates: ClassVar[bool] = True
 
     fields: Table[NonNegativeInt] = ()
     width: PositiveInt = 1088
@@ -40,19 +63,12 @@ class WalrusConfig:
     rotary: Literal["fixed", "learned", "learned_per_axis"] = "fixed"
     positions: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
 
-    history: PositiveInt = 6
     causal: bool = True
     patch: Patch | tuple[Patch, ...] | None = None
     jitter: bool = True
     periodic_jitter: Literal["axis", "patch"] = "axis"
     noise_per_frame: bool = False
-
-    normalisation: Literal["sample", "dataset"] = "sample"
-    epsilon: PositiveFloat = 1e-5
     output: Literal["increment", "state"] = "increment"
-    masked: bool = True
-    transforms: Table[Transform] = ()
-    datasets: tuple[DatasetConfig, ...] = ()
 
     drop_path: Rate = 0.05
     field_drop: Rate = 0.0

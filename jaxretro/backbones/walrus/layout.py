@@ -1,12 +1,13 @@
 """What the network's shapes and choice of weights depend on, besides the batch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from jaxretro.backbones.walrus.config import WalrusConfig
-from jaxretro.backbones.walrus.fields import row_names
+from jaxretro.backbones.walrus.fields import group_fields, row_names
 from jaxretro.backbones.walrus.geometry import Axis, read_axes
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, by, listing
@@ -19,8 +20,9 @@ class Layout:
     """Each layout is compiled on its own.
 
     Attributes:
-        rows: in the field map, of the channels that are forecast and then of the constant ones.
-        zero_channels: how many zero components upstream would add. They are never computed, but they count.
+        rows: in the field map, of the channels that are forecast and then of the constant ones and `offsets`.
+        offsets: the values of the zero components that upstream would add, where a dataset's mean is taken off them.
+        zero_channels: how many of those components stay zero. They are never computed, but they count.
         forecast_share: of upstream's forecast channels, those that are not such zeros.
     """
 
@@ -29,6 +31,7 @@ class Layout:
     dimension: int
     rows: tuple[int, ...]
     forecast_channels: int
+    offsets: tuple[float, ...]
     zero_channels: int
     forecast_share: float
 
@@ -61,13 +64,15 @@ def read_layout(config: WalrusConfig, binding: Binding, trajectory: Trajectory) 
             "retrofitting or training it on that data adds them"
         )
     axes = read_axes(config, trajectory)
+    offsets = {name: value for name, value in _offsets(config, binding, trajectory) if value and name in known}
     layout = Layout(
         grid=trajectory.grid,
         axes=axes,
         dimension=config.forced_dimension or len(axes),
-        rows=tuple(known[name] for name in varying + constant),
+        rows=tuple(known[name] for name in (*varying, *constant, *offsets)),
         forecast_channels=len(varying),
-        zero_channels=len(varying_zeros + constant_zeros),
+        offsets=tuple(offsets.values()),
+        zero_channels=len(varying_zeros + constant_zeros) - len(offsets),
         forecast_share=len(varying) / len(varying + varying_zeros),
     )
     if config.positions and not np.all(
@@ -78,3 +83,11 @@ def read_layout(config: WalrusConfig, binding: Binding, trajectory: Trajectory) 
             f"but this Walrus has an absolute position embedding for {by(config.positions)}"
         )
     return layout
+
+
+def _offsets(config: WalrusConfig, binding: Binding, trajectory: Trajectory) -> Iterator[tuple[str, float]]:
+    """Zero components are normalised like the rest of their field."""
+    channels = {channel.name: channel for channel in binding.channels + binding.constants}
+    for field in group_fields(config, list(channels), trajectory):
+        sibling = channels[next(iter(field.components))]
+        yield from ((name, -sibling.mean / sibling.std) for name in field.zeros)

@@ -1,34 +1,87 @@
 """Walrus's asymmetric normalisation: inputs by their own size, outputs by the size of a step's change."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from jaxretro.backbones.walrus.config import WalrusConfig
+from jaxretro.backbones.walrus.config import Conventions
 from jaxretro.binding import Binding
 
 Frames = Float[Array, "batch member frame *space channel"]
+Constants = Float[Array, "#batch 1 1 *space constant"]
+Solid = Bool[Array, "#batch 1 1 *space 1"]
+#: Broadcasts against frames.
+Moment = Array | np.ndarray | int
 
 
 class Scales(NamedTuple):
-    """Both broadcast against frames."""
+    """A network takes `(frames - input_mean) / inputs`, and its output is in units of `outputs`."""
 
-    inputs: Array
-    outputs: Array
+    input_mean: Moment
+    inputs: Moment
+    output_mean: Moment
+    outputs: Moment
+    increments: bool
+
+    def normalise(self, frames: Frames) -> Frames:
+        return (frames - self.input_mean) / self.inputs
+
+    def following(self, frames: Frames, outputs: Frames) -> Frames:
+        """The frames after these, from what the network gave for them."""
+        return outputs * self.outputs + self._base(frames)
+
+    def target(self, frames: Frames, following: Frames) -> Frames:
+        """What the network should give."""
+        return (following - self._base(frames)) / self.outputs
+
+    def _base(self, frames: Frames) -> Frames | Moment:
+        return frames + self.output_mean if self.increments else self.output_mean
 
 
-def read_scales(config: WalrusConfig, binding: Binding, history: Frames) -> Scales:
+def read_scales(config: Conventions, binding: Binding, history: Frames, increments: bool = True) -> Scales:
     """`history` has passed through the binding, which holds a dataset's scales."""
+    state: tuple[Moment, Moment]
+    change: tuple[Moment, Moment]
     if config.normalisation == "dataset":
-        size, change = jnp.ones([1] * history.ndim), jnp.asarray(binding.delta_moments(history.ndim)[1])
+        state, change = (0, 1), binding.delta_moments(history.ndim)
     else:
-        size = root_mean_square(history, config.epsilon)
-        single = history.shape[2] == 1
-        change = jnp.ones_like(size) if single else root_mean_square(jnp.diff(history, axis=2), config.epsilon)
-    return Scales(size, change if config.output == "increment" else size)
+        state = _moments(config, history)
+        change = (0, 1) if history.shape[2] == 1 else _moments(config, jnp.diff(history, axis=2))
+    output_mean, outputs = change if increments else state
+    return Scales(*state, output_mean, outputs, increments)
 
 
-def root_mean_square(frames: Frames, epsilon: float) -> Array:
-    """Over frames and space, and at least `epsilon`."""
-    return jnp.sqrt(jnp.maximum((frames**2).mean(axis=range(2, frames.ndim - 1), keepdims=True), epsilon**2))
+def read_constants(
+    config: Conventions, binding: Binding, constants: Float[np.ndarray | Array, "#batch *space constant"] | None
+) -> tuple[Constants | None, Solid | None]:
+    """The constant fields as the network takes them, and the cells that lie inside objects."""
+    if constants is None:
+        return None, None
+    raw = jnp.asarray(constants)[:, None, None]
+    masks = [each.name == "mask" and each.transform == "identity" for each in binding.constants]
+    solid = raw[..., masks.index(True), None] != 0 if config.masked and any(masks) else None
+    normalised = binding.of_constants.normalise(raw)
+    if config.normalisation == "sample":
+        mean, scale = _moments(config, normalised, repeats=config.history)
+        normalised = (normalised - mean) / scale
+    return normalised, solid
+
+
+def cleared(solid: Solid | None, frames: Frames, zero: Moment = 0) -> Frames:
+    return frames if solid is None else jnp.where(solid, zero, frames)
+
+
+def _moments(config: Conventions, frames: Frames, repeats: int = 1) -> tuple[Moment, Array]:
+    """The mean, if it is taken off, and a scale of at least `epsilon`. Each frame counts `repeats` times."""
+    axes = tuple(range(2, frames.ndim - 1))
+    if not config.centred:
+        return 0, jnp.sqrt(jnp.maximum((frames**2).mean(axes, keepdims=True), config.epsilon**2))
+    # From one of the values, so that a uniform field leaves no rounding error to be divided by epsilon.
+    corner = frames[:, :, *[slice(1)] * len(axes)]
+    mean = corner + (frames - corner).mean(axes, keepdims=True)
+    count = repeats * math.prod(frames.shape[2:-1])
+    variance = ((frames - mean) ** 2).mean(axes, keepdims=True) * (count / (count - 1))
+    return mean, jnp.sqrt(jnp.maximum(variance, config.epsilon**2))

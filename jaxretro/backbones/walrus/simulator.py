@@ -14,15 +14,14 @@ from jaxtyping import Array, Bool, Float, Key, PyTree
 
 from jaxretro.backbones.walrus import draws
 from jaxretro.backbones.walrus.config import WalrusConfig
-from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, row_names
+from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, log_transforms, row_names, unscaled_binding
 from jaxretro.backbones.walrus.layout import Layout, read_layout
 from jaxretro.backbones.walrus.network import Network, Tables
-from jaxretro.backbones.walrus.scales import Frames, read_scales, root_mean_square
+from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_constants, read_scales
 from jaxretro.binding import Binding, with_constants
-from jaxretro.data.statistics import training_statistics
 from jaxretro.errors import InputError, listing
 from jaxretro.simulator import Observation, Prediction, Simulator, Tie
-from jaxretro.trajectory import Statistics, Trajectory
+from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +59,12 @@ class Walrus(Simulator):
     @classmethod
     def for_data(cls, config: WalrusConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
         kinds = _kinds(config, data)
-        binding = bind_fields(config, data[0], 1, _statistics(config, data)) if len(kinds) == 1 else Binding()
+        binding = bind_fields(config, data, 1, training=True) if len(kinds) == 1 else Binding()
         config = _with_fields(config, _unknown_fields(config, kinds))
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     def bind(self, trajectory: Trajectory) -> "Walrus":
-        if self.binding.channels:
-            return self
-        return self._bound(
-            trajectory, trajectory.dataset.statistics if self.config.normalisation == "dataset" else None
-        )
+        return self if self.binding.channels else self._bound([trajectory], training=False)
 
     def tied(self, tie: Tie) -> "Walrus":
         sim = super().tied(tie)
@@ -84,7 +79,7 @@ class Walrus(Simulator):
         elif self.binding.matches(data[0]):
             return self
         else:
-            sim = self._bound(data[0], _statistics(self.config, data))
+            sim = self._bound(data, training=True)
         if unknown := _unknown_fields(sim.config, kinds):
             log.info("New rows for fields that the checkpoint has never seen: %s", listing(unknown, len(unknown)))
             sim.config = sim.network.config = _with_fields(sim.config, unknown)
@@ -94,7 +89,7 @@ class Walrus(Simulator):
         return sim
 
     def accept(self, config: WalrusConfig) -> WalrusConfig:
-        bound = ("normalisation", "transforms", "datasets") if self.binding.channels else ()
+        bound = ("normalisation", "centred", "transforms", "datasets") if self.binding.channels else ()
         if changed := [key for key in bound if getattr(config, key) != getattr(self.config, key)]:
             raise InputError(
                 f"this Walrus is tied to its data's fields and scales, so {listing(changed)} cannot change"
@@ -133,8 +128,8 @@ class Walrus(Simulator):
     def advance(self, context: Context, state: State, noise: PyTree) -> tuple[State, Array]:
         drawn = draws.unpack(jax.tree.map(lambda array: array[None], noise), batch=1)
         history = state.history[None]
-        scales = read_scales(self.config, self.binding, history)
-        inputs = with_constants(history / scales.inputs, context.constants)
+        scales = self._scales(history)
+        inputs = with_constants(scales.normalise(history), context.constants)
 
         def embed(inputs: Array) -> Array:
             tokens = self.network.embed(context.tables, inputs, drawn.pixel_rolls)
@@ -142,16 +137,17 @@ class Walrus(Simulator):
 
         alone = len(state.history) == 1
         tokens = embed(inputs) if alone else lax.cond(state.shared[0], lambda x: embed(x[:, :1]), embed, inputs)
-        outputs = scales.outputs * self._from_tokens(context.tables, tokens, drawn, None, self.history_length - 1)
-        frame = _clear(context, self._base(history[:, :, -1:]) + outputs)[0]
+        outputs = self._from_tokens(context.tables, tokens, drawn, None, self.history_length - 1)
+        frame = scales.following(history[:, :, -1:], outputs)
+        frame = cleared(context.solid, frame, self.binding.normalised_zero(frame.ndim))[0]
         return State(jnp.concatenate([state.history[:, 1:], frame], axis=1), jnp.zeros_like(state.shared)), frame
 
     def predict(self, window: Observation, noise: PyTree, keys: Key[Array, " batch"], training: bool) -> Prediction:
         context, drawn = self._context(window.conditions), draws.unpack(noise, len(keys))
         frames = self.binding.normalise(window.fields)[:, None]
         history, layout = frames[:, :, :-1], context.tables.layout
-        scales = read_scales(self.config, self.binding, history)
-        inputs = with_constants(history / scales.inputs, context.constants)
+        scales = self._scales(history)
+        inputs = with_constants(scales.normalise(history), context.constants)
         field_keys, path_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         if training and self.config.field_drop:
             inputs = _drop_fields(
@@ -162,18 +158,19 @@ class Walrus(Simulator):
         tokens = jnp.repeat(tokens, 1 if drawn.noise is None else drawn.noise.shape[1], axis=1)
         first = self._first_scored_frame
         forecast = self._from_tokens(context.tables, tokens, drawn, path_keys if training else None, first)
-        target = (frames[:, :, 1:] - self._base(history))[:, :, first:] / scales.outputs
+        target = scales.target(history, frames[:, :, 1:])[:, :, first:]
         # As upstream, solid cells and zero components are right by construction, and yet count in the mean.
         return Prediction(
-            _clear(context, forecast).swapaxes(0, 1),
-            _clear(context, target)[:, 0],
+            cleared(context.solid, forecast).swapaxes(0, 1),
+            cleared(context.solid, target)[:, 0],
             jnp.ones([1] * window.fields.ndim),
             _LOSS_FACTOR * layout.forecast_share,
         )
 
     def loss_units(self, context: Context, state: State) -> tuple[Float[Array, "1 ... #channel"], float]:
-        scales = read_scales(self.config, self.binding, state.history[None, None])
-        return _clear(context, 1 / scales.outputs)[0, 0], _LOSS_FACTOR * context.tables.layout.forecast_share
+        history = state.history[None, None]
+        units = jnp.ones([1] * history.ndim) / self._scales(history).outputs
+        return cleared(context.solid, units)[0, 0], _LOSS_FACTOR * context.tables.layout.forecast_share
 
     @property
     def _first_scored_frame(self) -> int:
@@ -181,24 +178,21 @@ class Walrus(Simulator):
             return self.history_length - 1
         return self.config.unscored_frames if self.config.unscored_frames < self.history_length else 0
 
-    def _bound(self, trajectory: Trajectory, statistics: Statistics | None) -> "Walrus":
-        binding = bind_fields(self.config, trajectory, self.time_stride, statistics)
-        for channel in binding.channels + binding.constants:
-            if channel.transform != "identity":
-                log.info("As in the checkpoint's training, the network sees %s(%s)", channel.transform, channel.name)
-        return self.tied(Tie(binding, find_dataset(self.config, trajectory).history or self.history_length))
+    def _bound(self, data: Sequence[Trajectory], training: bool) -> "Walrus":
+        binding = bind_fields(self.config, data, self.time_stride, training)
+        log_transforms(binding)
+        return self.tied(Tie(binding, find_dataset(self.config, data[0]).history or self.history_length))
 
     def _context(self, conditions: Conditions) -> Context:
-        tables = self.network.tables(conditions.layout)
-        if conditions.constants is None:
-            return Context(tables, None, None)
-        binding = self.binding.of_constants
-        constants = binding.normalise(jnp.asarray(conditions.constants)[:, None, None])
-        has_mask = self.config.masked and "mask" in binding.names
-        solid = constants[..., binding.names.index("mask"), None] != 0 if has_mask else None
-        if self.config.normalisation == "sample":
-            constants /= root_mean_square(constants, self.config.epsilon)
-        return Context(tables, constants, solid)
+        layout = conditions.layout
+        constants, solid = read_constants(self.config, self.binding, conditions.constants)
+        if layout.offsets:
+            offsets = jnp.array(layout.offsets, ndmin=len(layout.grid) + 4)
+            constants = offsets if constants is None else with_constants(constants, offsets)
+        return Context(self.network.tables(layout), constants, solid)
+
+    def _scales(self, history: Frames) -> Scales:
+        return read_scales(self.config, self.binding, history, self.config.output == "increment")
 
     def _from_tokens(self, tables: Tables, tokens: Array, drawn: draws.Draws, keys: Array | None, first: int) -> Array:
         noise = drawn.noise
@@ -207,22 +201,10 @@ class Walrus(Simulator):
         tokens = self.network.process(tables, tokens, embedding, drawn.token_rolls, keys, first)
         return self.network.debed(tables, tokens, drawn.pixel_rolls)
 
-    def _base(self, frames: Frames) -> Frames | int:
-        """What the network's output is added to."""
-        return frames if self.config.output == "increment" else 0
-
-
-def _clear(context: Context, frames: Frames) -> Frames:
-    return frames if context.solid is None else jnp.where(context.solid, 0, frames)
-
 
 def _drop_fields(inputs: Frames, rate: float, keys: Key[Array, " batch"]) -> Frames:
     kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, inputs.shape[-1:]))(keys)
     return inputs * jnp.expand_dims(kept / (1 - rate), range(1, inputs.ndim - 1))
-
-
-def _statistics(config: WalrusConfig, data: Sequence[Trajectory]) -> Statistics | None:
-    return training_statistics(data) if config.normalisation == "dataset" else None
 
 
 def _kinds(config: WalrusConfig, data: Sequence[Trajectory]) -> list[Trajectory]:
@@ -239,7 +221,7 @@ def _unknown_fields(config: WalrusConfig, kinds: Sequence[Trajectory]) -> list[s
     """Zero components get rows with the rest of their field, as upstream's field map would have them."""
     known, unknown = dict(config.fields), []
     for trajectory in kinds:
-        unscaled = bind_fields(dataclasses.replace(config, normalisation="sample"), trajectory, 1, None)
+        unscaled = unscaled_binding(config, trajectory)
         for channels in (unscaled.channels, unscaled.constants):
             names, zeros = row_names(config, channels, trajectory)
             new = [name for name in names if name not in known]
