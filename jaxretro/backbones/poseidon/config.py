@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxretro.backbones.walrus.config import Conventions
 from jaxretro.settings import settings
 
 
@@ -31,6 +32,7 @@ class PoseidonConfig:
     output: Literal["increment", "state"] = "increment"
     noise_form: Literal["preserving", "paper"] = "preserving"
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    trainer: Conventions | None = None
 
     def __post_init__(self) -> None:
         if not len(self.depths) == len(self.heads) == len(self.skips):
@@ -46,6 +48,10 @@ class PoseidonConfig:
     @property
     def levels(self) -> int:
         return len(self.depths)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.size, self.size
 
     def width_at(self, level: int) -> int:
         return self.width * 2**level

@@ -1,8 +1,9 @@
-"""Poseidon behind the `Simulator` interface: raw on bare arrays, or adapted to a dataset."""
+"""Poseidon behind the `Simulator` interface: raw on bare arrays, or tied to a dataset."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,34 +14,57 @@ from jaxtyping import Array, Float, Key
 
 from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.network import Network, Recovery, Tables
+from jaxretro.backbones.walrus.config import Conventions
+from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, log_transforms, unscaled_binding
+from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_constants, read_scales
 from jaxretro.binding import Binding, Channel, with_constants
+from jaxretro.components import components, find_tensors, lone_channels
 from jaxretro.data.statistics import standardising_binding
-from jaxretro.errors import InputError, by
+from jaxretro.errors import InputError, by, listing
 from jaxretro.layers.linear import uniform
 from jaxretro.members import member_keys
-from jaxretro.simulator import Observation, Prediction, Simulator
+from jaxretro.simulator import Observation, Prediction, Simulator, Tie
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import copied
 
 log = logging.getLogger(__name__)
 
-States = Float[Array, "batch side side channel"]
+History = Float[Array, "member frame x y channel"]
+
+# Outside Walrus's trainer, all scales are the binding's.
+_STANDARDISED = Conventions(history=1, normalisation="dataset", masked=False)
+
+
+class Context(NamedTuple):
+    """`constants` are normalised, and `solid` marks the cells inside objects. Both broadcast against frames."""
+
+    tables: Tables
+    constants: Array | None
+    solid: Array | None
 
 
 class Poseidon(Simulator):
     family = "poseidon"
 
     def __init__(self, config: PoseidonConfig, binding: Binding, rngs: nnx.Rngs) -> None:
-        super().__init__(binding, history_length=1, frames_per_call=1, window_length=2)
+        history = (config.trainer or _STANDARDISED).history
+        super().__init__(binding, history_length=history, frames_per_call=1, window_length=history + 1)
         self.config = config
         self.network = Network(config, rngs)
 
     @classmethod
     def for_data(cls, config: PoseidonConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
+        if config.trainer:
+            raise InputError("model.trainer describes a converted run; a Poseidon from scratch takes none")
         config, binding = _fit(config, data, time_stride=1)
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
+    def bind(self, trajectory: Trajectory) -> "Poseidon":
+        return self if self.binding.channels else self._bound([trajectory], training=False)
+
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
+        if not self.binding.channels:
+            return self._bound(data, training=True)
         if data[0].names is None or not self.binding.by_position:
             return self
         sim, rngs = copied(self), nnx.Rngs(key)
@@ -55,11 +79,27 @@ class Poseidon(Simulator):
         if config.outputs != self.config.outputs:
             log.info("New recovery layers, for %d output channels in place of %d", config.outputs, self.config.outputs)
             sim.network.recover = Recovery(config, rngs)
+        if config.inputs == self.config.inputs or config.outputs == self.config.outputs:
+            log.warning(
+                "The pre-trained end layers now take %s, in that order, with this data's scales. If the checkpoint is "
+                "trained on this system already, convert it with --channels or binding= in place of adapting it",
+                listing(sim.names + sim.binding.of_constants.names, 99),
+            )
         return sim.with_precision(self.precision)
+
+    def accept(self, config: PoseidonConfig) -> PoseidonConfig:
+        if config.trainer != self.config.trainer and (self.binding.channels or config.trainer is None):
+            raise InputError("this Poseidon's fields and scales follow from its trainer setting, which cannot change")
+        return config
 
     def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "side side constant"] | None:
         config, grid = self.config, trajectory.grid
-        if len(grid) != 2 or grid[0] != grid[1] or (grid[0] != config.size and (grid[0] % 2 or config.size % 2)):
+        if config.trainer and grid != config.grid:
+            raise InputError(
+                f"{trajectory.source} has a {by(grid)} grid, but this Poseidon was trained on {by(config.grid)} in "
+                "Walrus's trainer, which does not resample. To run its weights on this grid, change model.size"
+            )
+        if grid != config.grid and (len(grid) != 2 or grid[0] != grid[1] or grid[0] % 2 or config.grid[0] % 2):
             raise InputError(
                 f"{trajectory.source} has a {by(grid)} grid, but Poseidon needs a square with an even side"
             )
@@ -75,17 +115,19 @@ class Poseidon(Simulator):
         fixed = config.inputs > config.outputs and len(trajectory)
         return trajectory[-1:].fields[0, ..., config.outputs :] if fixed else None
 
-    def encode(self, history: Observation) -> tuple[tuple[Tables, Array | None], Array]:
+    def encode(self, history: Observation) -> tuple[Context, Float[Array, "frame x y channel"]]:
         constants = None if history.conditions is None else history.conditions[None]
-        return self._context(constants), self.binding.normalise(history.fields[-1])
+        return self._context(constants), self.binding.normalise(history.fields[-self.history_length :])
 
     def advance(
-        self, context: tuple[Tables, Array | None], state: States, noise: Float[Array, "batch noise"] | None
-    ) -> tuple[States, Float[Array, "batch 1 side side channel"]]:
-        tables, constants = context
-        base, scale = self._units(state)
-        state = base + scale * self.network(with_constants(state, constants), tables, self.embed_noise(noise))
-        return state, state[:, None]
+        self, context: Context, state: History, noise: Float[Array, "member noise"] | None
+    ) -> tuple[History, Float[Array, "member 1 x y channel"]]:
+        scales, last = self._scales(state[None]), state[None, :, -1:]
+        inputs = with_constants(scales.normalise(last), context.constants)[0, :, 0]
+        outputs = self.network(inputs, context.tables, self.embed_noise(noise))
+        frame = scales.following(last, outputs[None, :, None, ..., : len(self.names)])
+        frame = cleared(context.solid, frame, self.binding.normalised_zero(frame.ndim))[0]
+        return jnp.concatenate([state[:, 1:], frame], axis=1), frame
 
     def predict(
         self,
@@ -94,33 +136,68 @@ class Poseidon(Simulator):
         keys: Key[Array, " batch"],
         training: bool,
     ) -> Prediction:
-        tables, constants = self._context(window.conditions)
-        state, following = jnp.unstack(self.binding.normalise(window.fields), axis=1)
+        context, frames = self._context(window.conditions), self.binding.normalise(window.fields)[:, None]
+        scales, last = self._scales(frames[:, :, :-1]), frames[:, :, -2:-1]
         members = 1 if noise is None else noise.shape[1]
-        forecast = self.network(
-            repeat(with_constants(state, constants), "batch ... -> (member batch) ...", member=members),
-            tables,
+        inputs = with_constants(scales.normalise(last), context.constants)
+        outputs = self.network(
+            repeat(inputs, "batch 1 1 ... -> (member batch) ...", member=members),
+            context.tables,
             self.embed_noise(None if noise is None else rearrange(noise, "batch member n -> (member batch) n")),
             member_keys(keys, members).ravel() if training else None,
         )
-        base, scale = self._units(state)
-        target = ((following - base) / scale)[:, None]
-        return Prediction(forecast.reshape(members, *target.shape), target, jnp.ones([1] * target.ndim))
+        forecast = rearrange(
+            outputs[..., : len(self.names)], "(member batch) ... -> batch member 1 ...", member=members
+        )
+        target = cleared(context.solid, scales.target(last, frames[:, :, -1:]))[:, 0]
+        return Prediction(cleared(context.solid, forecast).swapaxes(0, 1), target, jnp.ones([1] * target.ndim))
 
-    def loss_units(self, context: tuple[Tables, Array | None], state: Array) -> tuple[np.ndarray | float, float]:
-        return 1 / self._units(state[None])[1], 1.0
+    def loss_units(self, context: Context, state: Array) -> tuple[Float[Array, "1 #x #y #channel"], float]:
+        history = state[None, None]
+        return cleared(context.solid, jnp.ones([1] * history.ndim) / self._scales(history).outputs)[0, 0], 1.0
 
-    def _context(self, constants: Array | None) -> tuple[Tables, Array | None]:
-        if constants is not None and not self.binding.by_position:
-            constants = self.binding.of_constants.normalise(constants)
-        return self.network.tables(jnp.array([self.config.lead_time])), constants
+    def _bound(self, data: Sequence[Trajectory], training: bool) -> "Poseidon":
+        """A run of Walrus's trainer records no channels: it takes the data's, in The Well's order."""
+        trainer, first = self.config.trainer, data[0]
+        assert trainer is not None
+        require_channels(self.config, unscaled_binding(trainer, first), first.source)  # before a pass over the data
+        fields = bind_fields(trainer, data, self.time_stride, training)
+        channels, constants = (_in_well_order(each, first) for each in (fields.channels, fields.constants))
+        binding = dataclasses.replace(self.binding, channels=channels, constants=constants)
+        log.info("The network takes %s, in that order", listing(binding.names + binding.of_constants.names, 99))
+        log_transforms(binding)
+        sim = self.tied(Tie(binding, find_dataset(trainer, first).history or self.history_length))
+        trainer = dataclasses.replace(trainer, history=sim.history_length)
+        sim.config = sim.network.config = dataclasses.replace(self.config, trainer=trainer)
+        return sim
 
-    def _units(self, state: States) -> tuple[Array | int, np.ndarray | int]:
-        """The next state is `base + scale * output`."""
-        if self.binding.by_position or self.config.output == "state":
-            return 0, 1
-        mean, scale = self.binding.delta_moments(state.ndim)
-        return state + mean, scale
+    def _context(self, constants: Float[Array, "#batch x y constant"] | None) -> Context:
+        tables = self.network.tables(jnp.array([self.config.lead_time]))
+        if self.binding.by_position:
+            return Context(tables, None if constants is None else constants[:, None, None], None)
+        return Context(tables, *read_constants(self.config.trainer or _STANDARDISED, self.binding, constants))
+
+    def _scales(self, history: Frames) -> Scales:
+        increments = self.config.output == "increment" and not self.binding.by_position
+        return read_scales(self.config.trainer or _STANDARDISED, self.binding, history, increments)
+
+
+def require_channels(config: PoseidonConfig, binding: Binding, source: str) -> None:
+    """A network may also give outputs for its constant inputs, which are dropped."""
+    varying, constant = len(binding.channels), len(binding.constants)
+    if varying + constant != config.inputs or config.outputs not in (varying, config.inputs) or not varying:
+        raise InputError(
+            f"this Poseidon takes {config.inputs} channels and gives {config.outputs}, but {source} has {varying} to "
+            f"forecast ({listing(binding.names)}) and {constant} constant ones"
+        )
+
+
+def _in_well_order(channels: Sequence[Channel], trajectory: Trajectory) -> tuple[Channel, ...]:
+    """Scalars, vectors and tensors, as a dataset has them. Arrays of one's own may have another order."""
+    by_name, axes = {channel.name: channel for channel in channels}, trajectory.axes
+    tensors = sorted(find_tensors(list(by_name), axes), key=lambda tensor: tensor[1])
+    names = [name for field, order in tensors for name in components(field, axes, order)]
+    return tuple(by_name[name] for name in lone_channels(list(by_name), axes) + names)
 
 
 def raw_binding(config: PoseidonConfig) -> Binding:
