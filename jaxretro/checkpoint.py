@@ -40,6 +40,7 @@ class Description:
     binding: Binding
     noise: NoiseConfig | None
     precision: Precision
+    hub_commit: str | None = None
 
 
 def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -62,7 +63,7 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
     folder = find_checkpoint(Path(path))
     description = read_description(folder / DESCRIPTION)
     sim = described(description, folder) if like is None else shapes_of(like)
-    sim.binding = description.binding
+    sim.binding, sim.hub_commit = description.binding, description.hub_commit
     if not sim.is_probabilistic:
         sim = blank_branch(sim, description.noise)
     arrays = read_arrays(folder / "weights", named_arrays(sim))
@@ -105,6 +106,7 @@ def describe(sim: Simulator) -> Description:
         binding=sim.binding,
         noise=sim.noise_config,
         precision=sim.precision,
+        hub_commit=sim.hub_commit,
     )
 
 

@@ -39,9 +39,12 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
     description = checkpoint.read_description(folder / checkpoint.DESCRIPTION)
     binding, noise = description.binding, description.noise
     yield f"{folder}: {description.family or 'a model of your own'}, in {description.precision}"
+    if description.hub_commit:
+        yield f"  From the hub: {description.hub_commit}"
     yield f"  Noise: {f'{noise.features} features, blocks {noise.blocks}' if noise else 'none (deterministic)'}"
     fields = "bare arrays, by position" if binding.by_position else listing(binding.names, _ALL)
-    yield f"  Fields: {fields if binding.channels else 'any that it knows, by name'}"
+    unbound = "the data's, in The Well's order" if description.family == "poseidon" else "any that it knows, by name"
+    yield f"  Fields: {fields if binding.channels else unbound}"
     yield f"  Constant fields: {listing(binding.of_constants.names, _ALL)}"
     yield f"  Time stride: {binding.time_stride}" + (f"; grid: {by(binding.grid)}" if binding.grid else "")
     if description.family:

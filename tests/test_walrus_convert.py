@@ -100,7 +100,7 @@ def test_noise_in_some_blocks_only(walrus, tmp_path):
         ({"model": {"_target_": "walrus.models.IsotropicModelWithNoise"}}, "only the paper's noise"),
         ({"model": {"encoder": {"activation": {"_target_": "torch.nn.GELU"}}}}, "SiLU"),
         ({"model": {"hidden_dim": "${oc.env:HOME}"}}, "valid integer"),
-        ({"trainer": {"revin": {"_target_": "MeanStdGlobalRevNormalization"}}}, "revin"),
+        ({"trainer": {"revin": {"_target_": "MinMaxRevNormalization"}}}, "revin"),
         ({"data": {"module_parameters": {"global_field_transforms": {"density": "torch.abs"}}}}, "abs"),
     ],
 )

@@ -83,4 +83,5 @@ def configure(sim: Sim, **changes: Any) -> Sim:
     arrays, wanted = named_arrays(sim), named_arrays(changed)
     if {name: array.shape for name, array in arrays.items()} != {name: array.shape for name, array in wanted.items()}:
         raise InputError(f"the weights do not fit another {listing(changes)}")
+    changed.hub_commit = sim.hub_commit
     return with_arrays(changed, arrays).with_precision(sim.precision)

@@ -1,21 +1,37 @@
 """The commands that read and write PyTorch checkpoints."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from jaxretro.cli.options import Checkpoint, Overwrite
+from jaxretro.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxretro.binding import Binding
 
 
 def convert(
     source: Annotated[Path, Argument(help="A weight file, a run or checkpoint folder, or a hub id.")],
     out: Annotated[Path, Argument(help="The checkpoint folder to write.")],
+    config: Annotated[Path | None, Option(help="The config's file, if it is not where upstream keeps it.")] = None,
+    revision: Annotated[str | None, Option(help="For a hub id: a branch, tag or commit. [default: main]")] = None,
     autoencoder: Annotated[Path | None, Option(help="Lola: the autoencoder's run folder, if not inside.")] = None,
-    context: Annotated[int | None, Option(min=1, help="Frames given. [default: Lola 1, Walrus as trained]")] = None,
+    context: Annotated[int | None, Option(min=1, help="Frames given. [default: as in the config]")] = None,
     jitter: Annotated[bool | None, Option(help="Walrus: shift patches at random. [default: as trained]")] = None,
     patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
     lead_time: Annotated[float | None, Option(help="Poseidon: the time of one step. [default: 0.05]")] = None,
+    channels: Annotated[
+        str | None, Option(help="A trained Poseidon: its input channels in order, with commas. Needs --data.")
+    ] = None,
+    data: Annotated[Path | None, Option(help="The dataset whose mean and deviation standardise --channels.")] = None,
+    binding: Annotated[
+        Path | None, Option(help="A trained Poseidon: a YAML file of its channels in order, with their scales.")
+    ] = None,
+    predicts: Annotated[
+        Literal["state", "change"] | None, Option(help="What a trained Poseidon gives. [default: state]")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Convert a PyTorch checkpoint."""
@@ -24,11 +40,38 @@ def convert(
 
     checkpoint.require_writable(out, overwrite)
     sim = converters.convert(
-        source, autoencoder=autoencoder, context=context, jitter=jitter, patch=patch, lead_time=lead_time
+        source,
+        config=config,
+        revision=revision,
+        autoencoder=autoencoder,
+        context=context,
+        jitter=jitter,
+        patch=patch,
+        lead_time=lead_time,
+        binding=_binding(binding, channels, data),
+        predicts=predicts,
     )
     checkpoint.save(sim, out, overwrite=overwrite)
     fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
     print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
+
+
+def _binding(file: Path | None, channels: str | None, data: Path | None) -> "Binding | None":
+    from jaxretro.binding import Binding
+    from jaxretro.data.statistics import standardising_binding
+    from jaxretro.data.well import open_well
+    from jaxretro.settings import parse, read_yaml
+
+    if channels is None and data is None:
+        return None if file is None else parse(Binding, read_yaml(file), file)
+    if channels is None or data is None or file:
+        raise InputError("give --channels together with --data, or else --binding")
+    train, names = open_well(data, "train"), [name.strip() for name in channels.split(",")]
+    constants = [name for name in names if name in train.constant_names]
+    varying = [name for name in names if name not in constants]
+    if names != varying + constants:
+        raise InputError(f"--channels must list the constant fields last: {', '.join(constants)}")
+    return standardising_binding(train, names=varying, constant_names=constants)
 
 
 def export(

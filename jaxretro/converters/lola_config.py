@@ -1,14 +1,19 @@
 """What we read from upstream's `config.yaml`, and its translation into our settings.
 
-Absent keys take upstream's defaults. In the sections that define a network, an unknown key or an option that we do not
-implement is refused, since it could change what the weights compute.
+Absent keys take upstream's defaults. In the sections that shape a forecast, an unknown key or an option that we do not
+implement is refused.
 """
+
+# Pydantic copies each default.
+# ruff: noqa: RUF012
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from jaxretro.backbones.lola.config import Saturation
+from jaxretro.converters.sections import Section
+from jaxretro.errors import InputError
 from jaxretro.noise import NoiseConfig
 
 Depth = Annotated[NonNegativeInt, Field(le=1024)]
@@ -24,17 +29,20 @@ _SCALARS_BY_DATASET = {
 }
 
 
-class Statistics(BaseModel):
+class Statistics(Section):
     mean: list[float]
     std: list[float]
 
 
-class Dataset(BaseModel):
+class Dataset(Section):
+    # These choose files and label plots. Not even `periodic` reaches a network.
+    inert = "physics include_filters exclude_filters dimensions periodic"
+
     name: str = ""
     fields: list[str]
     stats: Statistics
     transform: dict[NonNegativeInt, Literal["identity", "log", "log1p", "log_eps", "arcsinh"]] = {}
-    augment: list[str] = []
+    augment: list[Literal["log_scalars", "random_axis_flip", "random_axis_permute", "random_axis_roll"]] = []
     param_names: list[str] | None = None
 
     def model_post_init(self, _: Any) -> None:
@@ -59,13 +67,15 @@ class Dataset(BaseModel):
         }
 
 
-class Network(BaseModel, extra="forbid"):
-    name: Any = None
-    checkpointing: Any = None
+class Network(Section):
+    inert = "name checkpointing"
+
     dropout: float | None = None
 
 
 class Autoencoder(Network):
+    inert = "latent_noise identity_init loss"  # they act in its own training only
+
     arch: Literal["dcae", None] = None
     pix_channels: PositiveInt | None = None
     lat_channels: PositiveInt
@@ -81,10 +91,8 @@ class Autoencoder(Network):
     patch_size: Literal[1] = 1
     pixel_shuffle: Literal[True] = True
     norm: Literal["layer"] = "layer"
-    # These act in the autoencoder's own training only.
-    latent_noise: Any = None
-    identity_init: Any = None
-    loss: Any = None
+    encoder_only: Annotated[dict[str, Any], Field(max_length=0)] = {}
+    decoder_only: Annotated[dict[str, Any], Field(max_length=0)] = {}
 
     def translate(self) -> dict[str, Any]:
         return {
@@ -136,7 +144,7 @@ class Surrogate(Network):
         }
 
 
-class Schedule(BaseModel, extra="forbid"):
+class Schedule(Section):
     name: Literal["log_logit", "log_linear"]
     sigma_min: float
     sigma_max: float
@@ -145,25 +153,44 @@ class Schedule(BaseModel, extra="forbid"):
 
 
 class Denoiser(Surrogate):
+    inert = "loss precondition"  # the first acts in training only, and upstream ignores the second
+
     arch: Literal["vit", "dit", None] = None
     noise_emb_features: Literal[0] = 0
     masked: Literal[True]
     schedule: Schedule
-    # The first acts in training only, and upstream ignores the second.
-    loss: Any = None
-    precondition: Any = None
 
 
-class Masks(BaseModel):
+class Masks(Section):
     lmbda: float = 1.0
     rho: float = 0.66
     atleast: int = 1
 
 
-class Windows(BaseModel):
+class Windows(Section):
     length: PositiveInt
     stride: PositiveInt
     context: Masks = Masks()
+
+
+class Sampling(Section):
+    algorithm: Literal["ab"] = "ab"
+    steps: PositiveInt = 16
+    order: PositiveInt = 3
+
+
+class Rollouts(Section):
+    """How a run of the paper's code forecasts for its own scores."""
+
+    inert = "enabled interval num_val_indices num_test_indices start samples ensemble_sizes_to_save record seed"
+
+    context: PositiveInt = 1
+    overlap: PositiveInt = 1
+    sampling: Any = None  # only a denoiser reads it
+
+
+class SampledRollouts(Rollouts):
+    sampling: Sampling = Sampling()
 
 
 class AutoencoderRun(BaseModel):
@@ -177,22 +204,32 @@ class EmulatorRun(BaseModel):
     dataset: Dataset
     trajectory: Windows
     ae_run: str | None = None
+    val_eval: Rollouts = Rollouts()
 
-    def translate(self, autoencoder: Autoencoder | None) -> dict[str, Any]:
-        masks = self.trajectory.context
+    def translate(self, autoencoder: Autoencoder | None, context: int | None = None) -> dict[str, Any]:
+        masks, rollouts = self.trajectory.context, self.val_eval
+        if context is None and rollouts.context != rollouts.overlap:
+            raise InputError(
+                f"the run's val_eval.context is {rollouts.context} and its val_eval.overlap {rollouts.overlap}, "
+                "but here one number serves as both; choose it with --context or context="
+            )
         return {
             "transformer": self.surrogate.translate(),
             "autoencoder": autoencoder and autoencoder.translate(),
             "label": self.dataset.label(self.surrogate.label_features, self.surrogate.spatial - 1),
             "mask": {"rate": masks.lmbda, "forward": masks.rho, "least": masks.atleast},
             "window": self.trajectory.length,
+            "context": rollouts.context,
         }
 
 
 class DiffusionRun(EmulatorRun):
     surrogate: Denoiser = Field(alias="denoiser")
+    val_eval: SampledRollouts = SampledRollouts()
+    sampling: Sampling | None = None
 
-    def translate(self, autoencoder: Autoencoder | None) -> dict[str, Any]:
+    def translate(self, autoencoder: Autoencoder | None, context: int | None = None) -> dict[str, Any]:
         schedule = self.surrogate.schedule
         diffusion = {"schedule": schedule.name, **schedule.model_dump(exclude={"name"})}
-        return super().translate(autoencoder) | {"diffusion": diffusion}
+        diffusion |= (self.sampling or self.val_eval.sampling).model_dump(exclude={"algorithm"})
+        return super().translate(autoencoder, context) | {"diffusion": diffusion}

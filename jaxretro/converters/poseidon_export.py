@@ -5,7 +5,8 @@ from pathlib import Path
 from jaxretro.backbones.poseidon import Poseidon
 from jaxretro.backbones.poseidon.simulator import raw_binding
 from jaxretro.converters.plan import Plan, WeightFile
-from jaxretro.converters.poseidon import CONFIG, RENAMED, WEIGHT_FILES
+from jaxretro.converters.poseidon import CONFIG, WEIGHT_FILES
+from jaxretro.converters.poseidon_config import RENAMED
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.errors import InputError, by
 from jaxretro.settings import unparse
@@ -32,7 +33,12 @@ def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
         binding=None if binding == raw_binding(config) else binding,
         arguments=f"time={config.lead_time:g}" if config.conditioned else None,
     )
-    if not binding.by_position:
+    if config.trainer:
+        plan.differences.append(
+            "this Poseidon comes from Walrus's trainer, which scales its fields and outputs, "
+            "and ScOT leaves those steps to its caller"
+        )
+    elif not binding.by_position:
         grid = f" averaged down to {by(binding.grid)}" if binding.grid else ""
         plan.differences.append(
             f"this Poseidon is adapted to a dataset, so it takes standardised fields{grid} and gives the standardised "

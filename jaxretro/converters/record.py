@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from jaxretro.binding import Binding
+from jaxretro.converters.source import Source
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import parse
 
@@ -47,9 +48,10 @@ def read_record(folder: Path) -> Record:
 
 
 def restored(
-    folder: Path, model: dict[str, Any], binding: Bound, **options: Any
+    source: Source, model: dict[str, Any], binding: Bound, **options: Any
 ) -> tuple[dict[str, Any], Binding | Bound]:
     """The settings and binding from upstream's config, overruled by the record, and that by the options given."""
+    folder = source.folder if (source.folder / RECORD).is_file() else source.config.parent
     record = read_record(folder)
     given = {key: value for key, value in options.items() if value is not None}
     taken = [key for key, value in record.model.items() if key not in given and value != model.get(key)]

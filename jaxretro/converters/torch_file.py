@@ -74,6 +74,13 @@ def unwrapped(state: Mapping[Any, StoredTensor], source: object) -> StateDict:
     return tensors
 
 
+def without_prefix(state: StateDict, prefix: str) -> StateDict:
+    """If all keys have it."""
+    if not all(key.startswith(prefix) for key in state):
+        return state
+    return {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+
+
 class _MappedFile:
     def __init__(self, path: Path, nested_under: tuple[str, ...]) -> None:
         self.path, self.nested_under = path, nested_under

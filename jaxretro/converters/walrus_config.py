@@ -1,76 +1,100 @@
-"""What we read from upstream's `extended_config.yaml`, and its translation into our settings.
+"""The network in upstream's `extended_config.yaml`, and its translation into our settings.
 
-Absent keys take upstream's defaults. A `_target_` is only compared with the names of the classes that we port.
+Absent keys take upstream's defaults. Inert keys are never read upstream, or only choose the first weights or save
+memory, or are overwritten by the section above.
 """
+
+# Pydantic copies each default.
+# ruff: noqa: RUF012
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from jaxretro.binding import Transform
+from jaxretro.converters.sections import Section
+from jaxretro.converters.walrus_trainer import LAST_NAME, OR_EMPTY, Instantiated, TrainerRun, target
 from jaxretro.noise import NoiseConfig
 
-_LAST_NAME = BeforeValidator(lambda path: path.rpartition(".")[2] if isinstance(path, str) else path)
-_OR_EMPTY = BeforeValidator(lambda section: section or {})
-Transforms = Annotated[dict[str, Annotated[Transform, _LAST_NAME]], _OR_EMPTY]
 Kernels = tuple[Literal[8], Literal[4]]
 
 
-def _target() -> Any:
-    return Field(alias="_target_")
+class Activation(Instantiated):
+    inert = "inplace"
+
+    target: Annotated[Literal["SiLU"], LAST_NAME] = target()
 
 
-class Activation(BaseModel):
-    target: Annotated[Literal["SiLU"], _LAST_NAME] = _target()
+class Norm(Instantiated):
+    inert = "eps affine"
+
+    target: Annotated[Literal["RMSGroupNorm"], LAST_NAME] = target()
 
 
-class Norm(BaseModel):
-    target: Annotated[Literal["RMSGroupNorm"], _LAST_NAME] = _target()
+class Convolutions(Instantiated):
+    inert = "base_kernel_size1d base_kernel_size2d groups spatial_dims input_dim inner_dim output_dim norm_layer"
 
-
-class Convolutions(BaseModel):
     activation: Activation
     base_kernel_size3d: tuple[Kernels, Kernels, Kernels]
     learned_pad: Literal[True] = True
 
 
 class Encoder(Convolutions):
-    target: Annotated[Literal["SpaceBagAdaptiveDVstrideEncoder"], _LAST_NAME] = _target()
+    inert = "kernel_scales_seq"
+
+    target: Annotated[Literal["SpaceBagAdaptiveDVstrideEncoder"], LAST_NAME] = target()
     variable_downsample: Literal[True] = True
     variable_deterministic_ds: Literal[True] = True
     extra_dims: Literal[3] = 3
 
 
 class Decoder(Convolutions):
-    target: Annotated[Literal["AdaptiveDVstrideDecoder"], _LAST_NAME] = _target()
+    target: Annotated[Literal["AdaptiveDVstrideDecoder"], LAST_NAME] = target()
 
 
-class SpaceMixing(BaseModel):
-    target: Annotated[Literal["FullAttention"], _LAST_NAME] = _target()
+class Block(Instantiated):
+    inert = "hidden_dim drop_path gradient_checkpointing norm_layer noise_cond_dim"
+
+    norm_cond_dim: Literal[0] = 0
+
+
+class SpaceMixing(Block):
+    inert = "bias_type max_d weight_tied_axes layer_scale_init_value"
+
+    target: Annotated[Literal["FullAttention"], LAST_NAME] = target()
     num_heads: PositiveInt = 12
     mlp_dim: Annotated[PositiveInt, Field(multiple_of=2)] | None = None
 
 
-class TimeMixing(BaseModel):
-    target: Annotated[Literal["AxialTimeAttention"], _LAST_NAME] = _target()
+class TimeMixing(Block):
+    inert = "layer_scale_init_value causal_in_time"
+
+    target: Annotated[Literal["AxialTimeAttention"], LAST_NAME] = target()
     num_heads: PositiveInt = 12
     bias_type: Literal["rel"] = "rel"
 
 
-class ChannelMixing(BaseModel):
-    target: Annotated[Literal["Identity"], _LAST_NAME] = _target()
+class ChannelMixing(Instantiated):
+    inert = "exp_factor hidden_dim"
+
+    target: Annotated[Literal["Identity"], LAST_NAME] = target()
 
 
-class Processor(BaseModel):
-    target: Annotated[Literal["SpaceTimeSplitBlock"], _LAST_NAME] = _target()
+class Processor(Block):
+    inert = "causal_in_time"
+
+    target: Annotated[Literal["SpaceTimeSplitBlock"], LAST_NAME] = target()
     space_mixing: SpaceMixing
     time_mixing: TimeMixing
     channel_mixing: ChannelMixing
-    norm_cond_dim: Literal[0] = 0
 
 
-class Model(BaseModel):
-    target: Annotated[Literal["IsotropicModel", "IsotropicModelWithNoise"], _LAST_NAME] = _target()
+class Model(Instantiated):
+    inert = """
+        n_states groups projection_dim static_axes weight_tied_axes gradient_checkpointing_freq
+        num_samples noise_field_idx
+    """
+
+    target: Annotated[Literal["IsotropicModel", "IsotropicModelWithNoise"], LAST_NAME] = target()
     encoder: Encoder
     decoder: Decoder
     processor: Processor
@@ -115,66 +139,27 @@ class Model(BaseModel):
         return NoiseConfig(features=self.noise_dim, blocks=names.get(blocks, blocks)) if self.has_noise else None
 
 
-class Normalisation(BaseModel):
-    target: Annotated[
-        Literal[
-            "SamplewiseRevNormalization",
-            "RMSSamplewiseRevNormalization",
-            "GlobalRevNormalization",
-            "RMSGlobalRevNormalization",
-        ],
-        _LAST_NAME,
-    ] = _target()
-
-
-class Trainer(BaseModel):
-    revin: Normalisation
-    prediction_type: Literal["delta", "full"]
-    epsilon: PositiveFloat = 1e-5
-    minimum_context: NonNegativeInt = 1
-    masked_loss_for_objects: bool = True
-
-
-class Dataset(BaseModel):
-    field_transforms: Transforms = {}
-    step_downsample_factor: PositiveFloat = 1
-
-
-class Loader(BaseModel):
-    n_steps_input: Annotated[PositiveInt, Field(le=1024)]
-    min_dt_stride: PositiveInt = 1
-    tie_fields: Literal[True] = True
-    global_field_transforms: Transforms = {}
-    well_dataset_info: Annotated[dict[str, Annotated[Dataset, _OR_EMPTY]], _OR_EMPTY] = {}
-
-
-class Data(BaseModel):
-    field_index_map_override: Annotated[dict[str, NonNegativeInt], Field(min_length=1)]
-    module_parameters: Loader
-
-
-class Extras(BaseModel, extra="forbid"):
+class Extras(Section):
     ape_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     learnable_rope: bool = False
     rope_per_axis: bool = False
 
 
-class Run(BaseModel):
+class Run(TrainerRun):
     model: Model
-    trainer: Trainer
-    data: Data
-    finetuning_mods: Annotated[Extras, _OR_EMPTY] = Extras()
+    finetuning_mods: Annotated[Extras, OR_EMPTY] = Extras()
+
+    def model_post_init(self, _: Any) -> None:
+        if not self.data.field_index_map_override:
+            raise ValueError("data.field_index_map_override is missing; a run's extended_config.yaml has it")
+        self.data.require_padding(3)
+        for key, transform in self.data.transforms():
+            raise ValueError(f"{key} is {transform['_target_']}, which changes what the network sees")
 
     def translate(self, history: int | None) -> dict[str, Any]:
-        model, trainer, loader, extras = self.model, self.trainer, self.data.module_parameters, self.finetuning_mods
+        model, extras = self.model, self.finetuning_mods
         space, learned = model.processor.space_mixing, "learned_per_axis" if extras.rope_per_axis else "learned"
-
-        def dataset(name: str, info: Dataset) -> dict[str, Any]:
-            frames = max(1, int(loader.n_steps_input * info.step_downsample_factor))
-            own = frames if history is None and frames != loader.n_steps_input else None
-            return {"name": name, "transforms": info.field_transforms, "history": own}
-
-        return {
+        return self.conventions(history) | {
             "fields": self.data.field_index_map_override,
             "width": model.hidden_dim,
             "blocks": model.processor_blocks,
@@ -186,18 +171,12 @@ class Run(BaseModel):
             "forced_dimension": model.dim_key_override or model.override_dimensionality or None,
             "rotary": learned if extras.learnable_rope else "fixed",
             "positions": extras.ape_shape,
-            "history": loader.n_steps_input if history is None else history,
             "causal": model.causal_in_time,
             "jitter": model.jitter_patches,
             "periodic_jitter": "axis" if model.use_periodic_fixed_jitter else "patch",
             "noise_per_frame": model.has_noise,
-            "normalisation": "dataset" if "Global" in trainer.revin.target else "sample",
-            "epsilon": trainer.epsilon,
-            "output": "increment" if trainer.prediction_type == "delta" else "state",
-            "masked": trainer.masked_loss_for_objects,
-            "transforms": loader.global_field_transforms,
-            "datasets": [dataset(*entry) for entry in loader.well_dataset_info.items()],
+            "output": self.output,
             "drop_path": model.drop_path,
             "field_drop": model.input_field_drop,
-            "unscored_frames": trainer.minimum_context,
+            "unscored_frames": self.trainer.minimum_context,
         }

@@ -11,25 +11,34 @@ from jaxretro.backbones.walrus.config import INSIDE_ROW, OPEN_ROW, WALL_ROW, Dat
 from jaxretro.backbones.walrus.geometry import KERNELS
 from jaxretro.binding import Binding, Transform
 from jaxretro.converters.plan import Plan, WeightFile
-from jaxretro.converters.walrus import CONFIG, NESTED_UNDER, WEIGHT_FILES
+from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_keys import walrus_rows
+from jaxretro.converters.walrus_run import NESTED_UNDER, WEIGHT_FILES
 from jaxretro.errors import InputError, listing
 from jaxretro.noise import NoiseConfig
 from jaxretro.settings import unparse
+from jaxretro.trajectory import Statistics
 from jaxretro.weights import Arrays
 
 _RESERVED = {"closed_boundary": WALL_ROW, "open_boundary": OPEN_ROW, "bias_correction": INSIDE_ROW}
+_SCALES = "trained_stats.yaml"
 
 
 def plan_walrus(sim: Walrus, out: Path) -> Plan:
     config, noise, bound = sim.config, sim.noise_config, bool(sim.binding.channels)
+    scaled = bound and config.normalisation == "dataset"
     used = config.forced_dimension or max(config.dimensions)
     if 3 not in config.dimensions:
         # Upstream fails without an encoder for three axes. All have the same shapes, so ours can stand as that one.
         config = dataclasses.replace(config, dimensions=(3,), forced_dimension=3)
     if bound:
         # A tied Walrus treats all data alike, whatever its dataset is called.
-        config = dataclasses.replace(config, transforms=tuple(_transforms(config, sim.binding).items()), datasets=())
+        named = config.datasets if scaled and len(config.datasets) == 1 else ()
+        config = dataclasses.replace(
+            config,
+            transforms=tuple(_transforms(config, sim.binding).items()),
+            datasets=tuple(DatasetConfig(name=each.name, statistics=str(out / _SCALES)) for each in named),
+        )
     if lacking := sorted({name for _, name in _listed_transforms(config)} & {"identity", "log_eps"}):
         raise InputError(f"upstream's Walrus takes its transforms from PyTorch, which has no {listing(lacking)}")
     if config.width // config.heads // 4 == 2:
@@ -47,7 +56,7 @@ def plan_walrus(sim: Walrus, out: Path) -> Plan:
     kept = ["patch", "noise_per_frame"] + ["transforms", "datasets"] * bound
     return Plan(
         weights={WEIGHT_FILES[0]: WeightFile(list(walrus_rows(config, noise)), NESTED_UNDER, prepare)},
-        configs={CONFIG: values},
+        configs={CONFIG: values} | ({_SCALES: _statistics(config, sim.binding)} if scaled else {}),
         model={key: unparse(sim.config)[key] for key in kept},
         binding=sim.binding if bound else None,
         differences=list(_differences(sim)),
@@ -68,9 +77,20 @@ def _differences(sim: Walrus) -> Iterator[str]:
         )
     if config.normalisation == "dataset" and sim.binding.channels:
         yield (
-            "this Walrus keeps the scales of its training data, and upstream reads them from a stats.yaml "
-            "(they agree if that file holds the same statistics)"
+            "this Walrus keeps the scales of its training data, and upstream reads them from a dataset's "
+            f"stats.yaml (they agree if its normalization_path is the export's {_SCALES})"
         )
+
+
+def _statistics(config: WalrusConfig, binding: Binding) -> Statistics:
+    """By row of the field map. Upstream takes a component's own entry as it is, where its field has none."""
+    channels = {channel.name: channel for channel in binding.channels + binding.constants}
+    by_field = {name.rpartition("_")[0]: channel for name, channel in channels.items() if "_" in name}
+    components = ((row, *row.rpartition("_")[::2]) for row, _ in config.fields)
+    rows = {row: by_field[field] for row, field, axes in components if field in by_field and set(axes) <= set("xyz")}
+    kinds = {"mean": "mean", "std": "std"} if config.centred else {"rms": "std"}
+    kinds |= {f"{kind}_delta": f"delta_{key}" for kind, key in kinds.items()}
+    return {kind: {row: getattr(each, key) for row, each in (rows | channels).items()} for kind, key in kinds.items()}
 
 
 def _listed_transforms(config: WalrusConfig) -> set[tuple[str, Transform]]:
@@ -147,7 +167,7 @@ def _noise(noise: NoiseConfig, blocks: int) -> dict[str, Any]:
 
 
 def _trainer(config: WalrusConfig) -> dict[str, Any]:
-    scope = "Global" if config.normalisation == "dataset" else "Samplewise"
+    scope = "MeanStd" * config.centred + ("Global" if config.normalisation == "dataset" else "Samplewise")
     return {
         "_target_": "walrus.trainer.Trainer",
         "revin": _partial(f"walrus.trainer.normalization_strat.{scope}RevNormalization"),
@@ -164,6 +184,7 @@ def _data(config: WalrusConfig, stride: int) -> dict[str, Any]:
 
     def dataset(each: DatasetConfig) -> dict[str, Any]:
         info: dict[str, Any] = {"field_transforms": functions(dict(each.transforms))}
+        info |= {key: path for key, path in [("path", each.folder), ("normalization_path", each.statistics)] if path}
         if each.history:
             # Upstream multiplies by this and rounds down.
             share = each.history / config.history
