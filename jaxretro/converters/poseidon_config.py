@@ -53,7 +53,7 @@ class Scot(Section):
         output_attentions output_hidden_states chunk_size_feed_forward id2label label2id _attn_implementation_autoset
     """
 
-    image_size: Annotated[int, BeforeValidator(_one_if_square)] = 224
+    image_size: Annotated[int | tuple[int, int], BeforeValidator(_one_if_square)] = 224
     patch_size: Annotated[int, BeforeValidator(_one_if_square)] = 4
     num_channels: int = 3
     num_out_channels: int = 1

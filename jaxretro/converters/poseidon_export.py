@@ -24,6 +24,9 @@ def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
         )
     if config.levels > _MOST_LEVELS:
         raise InputError(f"upstream's Poseidon has at most {_MOST_LEVELS} levels, and this one has {config.levels}")
+    if config.grid[0] != config.grid[1]:
+        raise InputError(f"upstream's Poseidon takes square grids only, and this one takes {by(config.grid)}")
+    ours["size"] = config.grid[0]
     values = {"architectures": ["ScOT"], "model_type": "swinv2", "torch_dtype": "float32"}
     values |= {"hidden_act": "gelu", "residual_model": "convnext"} | {key: ours[own] for own, key in RENAMED.items()}
     plan = Plan(

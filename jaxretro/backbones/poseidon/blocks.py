@@ -58,7 +58,7 @@ class Block(Precise):
     def __init__(self, config: PoseidonConfig, level: int, rngs: nnx.Rngs) -> None:
         width, hidden = config.width_at(level), int(config.mlp_ratio * config.width_at(level))
         self.heads, self.epsilon, self.precision = config.heads[level], config.epsilon, "float32"
-        self.windows = Windows(config.side_at(level), config.window)
+        self.windows = Windows(config.sides_at(level), config.window)
         self.query = Linear(width, width, rngs, bias=config.qkv_bias)
         self.key = Linear(width, width, rngs, bias=False)
         self.value = Linear(width, width, rngs, bias=config.qkv_bias)

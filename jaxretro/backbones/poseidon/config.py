@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from jaxretro.backbones.walrus.config import Conventions
 from jaxretro.settings import settings
 
+Side = Annotated[PositiveInt, Field(le=4096)]
+
 
 @settings
 class PoseidonConfig:
@@ -14,7 +16,7 @@ class PoseidonConfig:
 
     inputs: PositiveInt = 4
     outputs: PositiveInt = 4
-    size: Annotated[PositiveInt, Field(le=4096)] = 128
+    size: Side | tuple[Side, Side] = 128
     patch: PositiveInt = 4
     width: PositiveInt = 192
     depths: Annotated[tuple[Annotated[PositiveInt, Field(le=256)], ...], Field(min_length=1)] = (8, 8, 8, 8)
@@ -40,7 +42,7 @@ class PoseidonConfig:
         if any(self.width_at(level) % heads for level, heads in enumerate(self.heads)):
             raise ValueError(f"the heads must divide their level's width, which starts at {self.width} and doubles")
         cell = self.patch * 2 ** (self.levels - 1)
-        if self.size % cell or self.size < 2 * cell:
+        if any(side % cell or side < 2 * cell for side in self.grid):
             raise ValueError(f"the image size must be a multiple of {cell}, and at least {2 * cell}; got {self.size}")
         if self.residual and self.outputs > self.inputs:
             raise ValueError("a residual output needs at least as many inputs as outputs")
@@ -51,11 +53,12 @@ class PoseidonConfig:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.size, self.size
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     def width_at(self, level: int) -> int:
         return self.width * 2**level
 
-    def side_at(self, level: int) -> int:
+    def sides_at(self, level: int) -> tuple[int, int]:
         """In tokens."""
-        return self.size // self.patch // 2**level
+        rows, columns = (side // self.patch // 2**level for side in self.grid)
+        return rows, columns

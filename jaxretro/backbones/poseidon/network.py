@@ -37,7 +37,7 @@ class Link(nnx.Module):
     """The way from a level to the next, with half its side and twice its width, and back."""
 
     def __init__(self, config: PoseidonConfig, level: int, rngs: nnx.Rngs) -> None:
-        width = config.width_at(level)
+        width, self.rows = config.width_at(level), config.sides_at(level)[0]
         self.merge = Linear(4 * width, 2 * width, rngs, bias=False)
         self.merge_norm = TimeNorm(2 * width, config.conditioned)
         self.unmerge = Linear(2 * width, 4 * width, rngs, bias=False)
@@ -45,10 +45,10 @@ class Link(nnx.Module):
         self.mix = Linear(width, width, rngs, bias=False)
 
     def down(self, x: Tokens, norm: Affine) -> Float[Array, "batch token//4 2*width"]:
-        return norm.normalise(self.merge(_as_tokens(fold(_as_grid(x), (2, 2)))))
+        return norm.normalise(self.merge(_as_tokens(fold(_as_grid(x, self.rows), (2, 2)))))
 
     def up(self, x: Tokens, norm: Affine) -> Float[Array, "batch 4*token width//2"]:
-        return self.mix(norm.normalise(_as_tokens(unfold(_as_grid(self.unmerge(x)), (2, 2)))))
+        return self.mix(norm.normalise(_as_tokens(unfold(_as_grid(self.unmerge(x), self.rows // 2), (2, 2)))))
 
 
 class Level(nnx.Module):
@@ -69,13 +69,15 @@ class Recovery(nnx.Module):
     """From tokens to fields."""
 
     def __init__(self, config: PoseidonConfig, rngs: nnx.Rngs) -> None:
-        self.patch, channels = config.patch, config.outputs
+        self.patch, self.rows, channels = config.patch, config.sides_at(0)[0], config.outputs
         self.project = Linear(config.width, channels * config.patch**2, rngs, bias=False, sensitive=True)
         self.bias = nnx.Param(jnp.zeros(channels))
         self.mix = Linear(channels * _MIXING_TAPS**2, channels, rngs, bias=False, sensitive=True)
 
     def __call__(self, x: Tokens) -> Float[Array, "batch x y channel"]:
-        fields = unfold(_as_grid(self.project(x)), (self.patch, self.patch)) + self.bias[...][None, None, None]
+        fields = (
+            unfold(_as_grid(self.project(x), self.rows), (self.patch, self.patch)) + self.bias[...][None, None, None]
+        )
         padded = jnp.pad(fields, [(0, 0), *[(_MIXING_TAPS // 2, _MIXING_TAPS // 2)] * 2, (0, 0)])
         return self.mix(overlapping_patches(padded, _MIXING_TAPS, (1, 1)))
 
@@ -85,7 +87,8 @@ class Network(nnx.Module):
         self.config = config
         self.embed = Linear(config.inputs * config.patch**2, config.width, rngs, sensitive=True)
         self.embedding_norm = TimeNorm(config.width, config.conditioned)
-        self.positions = nnx.Param(jnp.zeros((config.side_at(0) ** 2, config.width))) if config.positions else None
+        tokens = math.prod(config.sides_at(0))
+        self.positions = nnx.Param(jnp.zeros((tokens, config.width))) if config.positions else None
         self.levels = nnx.List([Level(config, level, rngs) for level in range(config.levels)])
         self.recover = Recovery(config, rngs)
 
@@ -94,12 +97,12 @@ class Network(nnx.Module):
 
     def __call__(
         self,
-        state: Float[Array, "batch side side inputs"],
+        state: Float[Array, "batch x y inputs"],
         tables: Tables,
         embedding: Float[Array, "batch embedding"] | None = None,
         drop_keys: Key[Array, " batch"] | None = None,
-    ) -> Float[Array, "batch side side outputs"]:
-        config, image = self.config, resample(state, self.config.size)
+    ) -> Float[Array, "batch x y outputs"]:
+        config, image = self.config, resample(state, self.config.grid[0])
         x = tables.embedding_norm.normalise(self.embed(_as_tokens(fold(image, (config.patch, config.patch)))))
         x = x if self.positions is None else x + self.positions[...][None]
         keeps = iter(self._draw_paths(drop_keys))
@@ -125,7 +128,7 @@ class Network(nnx.Module):
         return jnp.split(factors, np.cumsum(depths)[:-1])
 
 
-def resample(image: Float[Array, "batch old old channel"], side: int) -> Float[Array, "batch new new channel"]:
+def resample(image: Float[Array, "batch x y channel"], side: int) -> Float[Array, "batch X Y channel"]:
     """In Fourier space, keeping the modes that both grids have. Of the two highest, the negative one stays."""
     if image.shape[1] == side:
         return image
@@ -136,9 +139,8 @@ def resample(image: Float[Array, "batch old old channel"], side: int) -> Float[A
     return jnp.fft.ifft2(jnp.fft.ifftshift(modes, (1, 2)), axes=(1, 2), norm="forward").real
 
 
-def _as_grid(tokens: Array) -> Array:
-    side = math.isqrt(tokens.shape[1])
-    return tokens.reshape(len(tokens), side, side, -1)
+def _as_grid(tokens: Array, rows: int) -> Array:
+    return tokens.reshape(len(tokens), rows, -1, tokens.shape[-1])
 
 
 def _as_tokens(grid: Array) -> Array:

@@ -92,12 +92,12 @@ class Poseidon(Simulator):
             raise InputError("this Poseidon's fields and scales follow from its trainer setting, which cannot change")
         return config
 
-    def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "side side constant"] | None:
+    def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "x y constant"] | None:
         config, grid = self.config, trajectory.grid
-        if config.trainer and grid != config.grid:
+        if grid != config.grid and (config.trainer or config.grid[0] != config.grid[1]):
             raise InputError(
-                f"{trajectory.source} has a {by(grid)} grid, but this Poseidon was trained on {by(config.grid)} in "
-                "Walrus's trainer, which does not resample. To run its weights on this grid, change model.size"
+                f"{trajectory.source} has a {by(grid)} grid, but this Poseidon is made for {by(config.grid)}, and "
+                "does not resample. To run its weights on this grid, change model.size"
             )
         if grid != config.grid and (len(grid) != 2 or grid[0] != grid[1] or grid[0] % 2 or config.grid[0] % 2):
             raise InputError(
@@ -212,8 +212,9 @@ def _fit(config: PoseidonConfig, data: Sequence[Trajectory], time_stride: int) -
     first = data[0]
     if len(first.grid) != 2 or min(first.grid) < 2:
         raise InputError(f"{first.source} has a {by(first.grid)} grid, but Poseidon takes 2D data only")
-    side = min(config.size, min(first.grid) // 2 * 2)
-    binding = dataclasses.replace(standardising_binding(data), grid=(side, side), time_stride=time_stride)
+    side = min(*config.grid, min(first.grid) // 2 * 2)
+    grid = (side, side) if config.grid[0] == config.grid[1] else config.grid
+    binding = dataclasses.replace(standardising_binding(data), grid=grid, time_stride=time_stride)
     outputs, residual = len(binding.channels), config.residual and config.output == "state"
     return dataclasses.replace(
         config, inputs=outputs + len(binding.constants), outputs=outputs, residual=residual

@@ -27,7 +27,7 @@ SkipTables = tuple[Array, Affine]
 class ConvNext(Precise):
     def __init__(self, config: PoseidonConfig, level: int, rngs: nnx.Rngs) -> None:
         width = config.width_at(level)
-        self.side, self.epsilon, self.precision = config.side_at(level), config.epsilon, "float32"
+        self.sides, self.epsilon, self.precision = config.sides_at(level), config.epsilon, "float32"
         self.filters = nnx.Param(uniform((width, _TAPS, _TAPS), _TAPS**2, rngs))
         self.filter_bias = nnx.Param(jnp.zeros(width))
         self.norm = TimeNorm(width, config.conditioned)
@@ -37,7 +37,7 @@ class ConvNext(Precise):
 
     def tables(self, lead_time: LeadTime) -> SkipTables:
         """Each row of each channel's filter as a banded matrix, so that filtering is one batched product."""
-        select = band_selector(self.side, _TAPS // 2)
+        select = band_selector(self.sides[1], _TAPS // 2)
         bands = jnp.einsum("cab,Yyb->caYy", self.filters[...], select, precision=lax.Precision.HIGHEST)
         return bands, self.norm.at(lead_time)
 
@@ -49,9 +49,9 @@ class ConvNext(Precise):
         return x + self.scale[...][None, None] * y
 
     def _filter(self, x: Tokens, bands: Float[Array, "width tap side side"]) -> Tokens:
-        grid = rearrange(x, "b (x y) c -> c b x y", x=self.side)
+        grid = rearrange(x, "b (x y) c -> c b x y", x=self.sides[0])
         padded = jnp.pad(grid, [(0, 0), (0, 0), (_TAPS // 2, _TAPS // 2), (0, 0)])
-        rows = jnp.stack([padded[:, :, tap : tap + self.side] for tap in range(_TAPS)], axis=3)
+        rows = jnp.stack([padded[:, :, tap : tap + self.sides[0]] for tap in range(_TAPS)], axis=3)
         filtered = jnp.einsum("cbxaY,caYy->cbxy", rows, bands, precision=lax_precision(self.precision))
         return rearrange(filtered, "c b x y -> b (x y) c")
 

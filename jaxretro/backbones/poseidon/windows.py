@@ -1,4 +1,4 @@
-"""Swin's windows on a square grid of tokens: which tokens attend to each other, and at what offsets."""
+"""Swin's windows on a grid of tokens: which tokens attend to each other, and at what offsets."""
 
 from dataclasses import dataclass
 
@@ -14,42 +14,49 @@ _MASKED = -200.0
 
 @dataclass(frozen=True)
 class Windows:
-    """`shifted` is 0 or 1, and traced: one scanned block serves both kinds."""
+    """`shifted` is 0 or 1, and traced: one scanned block serves both kinds.
 
-    side: int
+    As upstream, windows are square, and the first axis alone limits their size.
+    """
+
+    sides: tuple[int, int]
     most: int
 
     @property
     def size(self) -> int:
-        return min(self.side, self.most)
+        return min(self.sides[0], self.most)
 
     @property
     def is_whole(self) -> bool:
-        return self.side <= self.most
+        return self.sides == (self.size, self.size)
+
+    @property
+    def shift(self) -> int:
+        """Half of the configured window, even where the first axis is shorter than that."""
+        return self.most // 2 if max(self.sides) > self.size else 0
 
     def gather(self, x: Float[Array, "batch token width"], shifted: Int[Array, ""]) -> Float[Array, "batch _ width"]:
         """Pads with zeros, shifts, and orders the tokens by their place in a window, then by window."""
         if self.is_whole:
             return x
-        grid = jnp.pad(
-            x.reshape(len(x), self.side, self.side, -1), [(0, 0), *[(0, self._padded - self.side)] * 2, (0, 0)]
-        )
-        grid = jnp.where(shifted, jnp.roll(grid, -(self.size // 2), (1, 2)), grid)
+        grid = jnp.pad(x.reshape(len(x), *self.sides, -1), [(0, 0), *((0, -n % self.size) for n in self.sides), (0, 0)])
+        grid = jnp.where(shifted, jnp.roll(grid, -self.shift, (1, 2)), grid)
         return rearrange(grid, "n (i a) (j b) w -> n (a b i j) w", a=self.size, b=self.size)
 
     def scatter(self, x: Float[Array, "batch _ width"], shifted: Int[Array, ""]) -> Float[Array, "batch token width"]:
         if self.is_whole:
             return x
-        grid = rearrange(x, "n (a b i j) w -> n (i a) (j b) w", a=self.size, b=self.size, i=self._padded // self.size)
-        grid = jnp.where(shifted, jnp.roll(grid, self.size // 2, (1, 2)), grid)
-        return grid[:, : self.side, : self.side].reshape(len(x), self.side**2, -1)
+        size, (rows, columns) = self.size, self.sides
+        grid = rearrange(x, "n (a b i j) w -> n (i a) (j b) w", a=size, b=size, i=self._padded[0] // size)
+        grid = jnp.where(shifted, jnp.roll(grid, self.shift, (1, 2)), grid)
+        return grid[:, :rows, :columns].reshape(len(x), rows * columns, -1)
 
     def mask(self, shifted: Int[Array, ""]) -> Float[Array, "window token token"]:
         """Keeps tokens apart that the shift has brought together from opposite edges."""
         if self.is_whole:
             return jnp.zeros((1, self.size**2, self.size**2))
-        zones = np.digitize(np.arange(self._padded), [self._padded - self.size, self._padded - self.size // 2])
-        labels = jnp.asarray(self._by_window(3 * zones[:, None] + zones))
+        wrapped_rows, wrapped_columns = (np.arange(side) >= side - self.shift for side in self._padded)
+        labels = jnp.asarray(self._by_window(2 * wrapped_rows[:, None] + wrapped_columns))
         return _MASKED * shifted * (labels[:, :, None] != labels[:, None])
 
     def offsets(self) -> Float[np.ndarray, "dx dy 2"]:
@@ -65,8 +72,8 @@ class Windows:
         return pairs.reshape(-1, self.size**2, self.size**2)
 
     @property
-    def _padded(self) -> int:
-        return -(-self.side // self.size) * self.size
+    def _padded(self) -> list[int]:
+        return [side + -side % self.size for side in self.sides]
 
     def _by_window(self, grid: np.ndarray) -> np.ndarray:
         return rearrange(grid, "(i a) (j b) -> (i j) (a b)", a=self.size, b=self.size)
