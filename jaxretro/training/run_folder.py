@@ -1,5 +1,6 @@
 """A run folder: its settings, a line of metrics for each step, and checkpoints to resume from."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -57,6 +58,7 @@ class RunFolder:
         self, path: Path, config: TrainConfig, given: Simulator, adapted: Simulator, data: Sequence[Trajectory]
     ) -> None:
         self.path, self.config, self.start = path, config, adapted
+        self._brought_scales = bool(given.binding.channels)
         checksums = {"start_checksum": _checksum_weights(given), "data_checksum": _checksum_data(data)}
         self.record = unparse(config) | checksums
         #: Of the latest checkpoint, which may still be being written.
@@ -167,7 +169,10 @@ class RunFolder:
         ]
         if not differences:
             sim = checkpoint.load_on_host(self.latest, like=None if self.start.family else self.start)
-            if checkpoint.describe(sim) == checkpoint.describe(self.start.with_precision(sim.precision)):
+            start = self.start.with_precision(sim.precision)
+            if not self._brought_scales:  # the run took them from the data when it began, and goes on with those
+                start.binding = dataclasses.replace(sim.binding, time_stride=start.time_stride)
+            if checkpoint.describe(sim) == checkpoint.describe(start):
                 return sim
         reasons = "; ".join(differences or [_OTHER_START])
         raise InputError(f"{self.path} holds another run: {reasons}. Choose a new folder")
