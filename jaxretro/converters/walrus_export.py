@@ -22,6 +22,7 @@ from jaxretro.weights import Arrays
 
 _RESERVED = {"closed_boundary": WALL_ROW, "open_boundary": OPEN_ROW, "bias_correction": INSIDE_ROW}
 _SCALES = "trained_stats.yaml"
+_TRANSFORMED_STATISTICS = "a normalization_path with the statistics of the transformed fields, as jaxretro takes those"
 
 
 def plan_walrus(sim: Walrus, out: Path) -> Plan:
@@ -60,6 +61,7 @@ def plan_walrus(sim: Walrus, out: Path) -> Plan:
         model={key: unparse(sim.config)[key] for key in kept},
         binding=sim.binding if bound else None,
         differences=list(_differences(sim)),
+        arguments=None if bound or not _lacks_a_statistics_file(config) else _TRANSFORMED_STATISTICS,
     )
 
 
@@ -80,6 +82,13 @@ def _differences(sim: Walrus) -> Iterator[str]:
             "this Walrus keeps the scales of its training data, and upstream reads them from a dataset's "
             f"stats.yaml (they agree if its normalization_path is the export's {_SCALES})"
         )
+
+
+def _lacks_a_statistics_file(config: WalrusConfig) -> bool:
+    """Whether upstream would scale a transformed field by the raw field's statistics."""
+    unnamed = [each for each in config.datasets or (DatasetConfig(name=""),) if not each.statistics]
+    transforms = {name for each in unnamed for _, name in config.transforms + each.transforms}
+    return config.normalisation == "dataset" and bool(transforms - {"zeros_like"})
 
 
 def _statistics(config: WalrusConfig, binding: Binding) -> Statistics:

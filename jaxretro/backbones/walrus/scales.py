@@ -50,8 +50,8 @@ def read_scales(config: Conventions, binding: Binding, history: Frames, incremen
     else:
         state = _moments(config, history)
         change = (0, 1) if history.shape[2] == 1 else _moments(config, jnp.diff(history, axis=2))
-    output_mean, outputs = change if increments else state
-    return Scales(*state, output_mean, outputs, increments)
+    (input_mean, inputs), (output_mean, outputs) = state, change if increments else state
+    return Scales(input_mean, inputs, output_mean, outputs, increments)
 
 
 def read_constants(
