@@ -138,14 +138,14 @@ def _whole(
     return _continue(sim, *_start(sim, history, members), key, noise, 0, steps, mesh)[1]
 
 
-@partial(jax.jit, static_argnames="members")
+@partial(JitWithOptions, static_argnames="members")
 def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
     with tracing_with(LIMITS, sim.limits):
         context, state = purely(sim, "encode")(history)
     return context, for_each_member(state, members)
 
 
-@jax.jit
+@JitWithOptions
 def _start_apart(sim: Simulator, history: Observation, perturbations: Array) -> tuple[None, PyTree]:
     """Members with different histories share no context, so each keeps its own in its state."""
     normalised = sim.binding.normalise(history.fields)

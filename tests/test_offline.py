@@ -12,6 +12,7 @@ from helpers import seeded
 import jaxretro
 from jaxretro import InputError
 from jaxretro.backbones import build
+from jaxretro.devices import local_devices
 from jaxretro.forecast import prepare
 from jaxretro.forecast_sizing import fit_forecast
 from jaxretro.offline import compiling_for
@@ -55,11 +56,10 @@ def test_a_step_and_a_rollout_compile(family, odd, programs):
     sim, data = model(family, odd)
     with compiling_for("h100"):
         step = estimate(sim, data, {"batch": 2, "members": 2}).fit
-        rollout = fit_forecast(
-            prepare(sim, data[0][:2], 2, 2, devices=jaxretro.devices.local_devices()), 2, None, False
-        )
+        rollout = fit_forecast(prepare(sim, data[0][:2], 2, 2, devices=local_devices()), 2, None, True)
     takes_cudnn = not (odd and family == "poseidon")
-    assert [("xla.gpu.triton" in text, "__cudnn$fmha" in text) for text in programs] == [(True, takes_cudnn)] * 2
+    networks = [text for text in programs if not text.startswith("HloModule jit__start")]
+    assert [("xla.gpu.triton" in text, "__cudnn$fmha" in text) for text in networks] == [(True, takes_cudnn)] * 2
     assert ("SoftmaxBackward" in programs[0]) == takes_cudnn
     assert step.need.total > rollout.need.total > 0 and step.flops > rollout.flops > 0
     assert step.limit == pytest.approx(0.95 * 0.75 * 85e9, rel=1e-2)

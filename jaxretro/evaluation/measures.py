@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from jaxretro.compilation import JitWithOptions
 from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.scores import metrics
 from jaxretro.scores.spectra import power_spectrum
@@ -47,7 +48,7 @@ def draw_tie_breaks(key: Key[Array, ""], first_step: int, shape: tuple[int, ...]
     return jax.vmap(lambda step: jax.random.uniform(jax.random.fold_in(key, step), shape[1:]))(steps)
 
 
-@partial(jax.jit, static_argnames="conventions")
+@partial(JitWithOptions, static_argnames="conventions")
 def measure_forecast(forecast: Chunk, truth: Frames, tie_breaks: Frames, conventions: str) -> ForecastMeasures:
     def papers_scores(members: Chunk) -> Float[Array, "frame channel 3"]:
         crps, vrmse = metrics.crps(members, truth), metrics.vrmse(members, truth, conventions)
