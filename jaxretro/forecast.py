@@ -109,7 +109,9 @@ def prepare(
     if perturbations is not None:
         members = _count_perturbations(sim, np.shape(perturbations), observation.fields.shape[1:])
     key = jax.random.key(0) if key is None else key
-    return Rollout(sim, observation, members, key, noise, perturbations, None if devices is None else tuple(devices))
+    return Rollout(
+        sim, observation, int(members), key, noise, perturbations, None if devices is None else tuple(devices)
+    )
 
 
 def _count_perturbations(sim: Simulator, shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int:

@@ -95,7 +95,7 @@ def halvings(forecasts: Sequence[Rollout], chunk_at: Callable[[float], int]) -> 
     given = [each.sim.limits for each in forecasts]
     own = {key: _shared([getattr(each, key) for each in given]) for key in ("member_chunk", "frame_chunk")}
     choices: list[Choice] = []
-    for share in (0.5**power for power in range(max(members, frames, chunk_at(1)).bit_length() + 1)):
+    for share in (0.5**power for power in range(math.ceil(math.log2(max(members, frames, chunk_at(1)))) + 1)):
         settings = {
             "member_chunk": own["member_chunk"] or largest_divisor(members, math.ceil(share * members)),
             "frame_chunk": own["frame_chunk"] or (math.ceil(share * frames) if share < 1 else None),

@@ -26,11 +26,15 @@ _PLANNED_SHARE = 0.95
 
 
 class Choice(NamedTuple):
-    """Settings to try. Among choices of one `kind`, memory is about linear in `size`."""
+    """Settings to try. Among choices of one `kind`, memory is about linear in `size`.
+
+    The last choice, or one that `may_be_leanest`, needs least of all.
+    """
 
     settings: Settings
     kind: Hashable = None
     size: float = 1
+    may_be_leanest: bool = False
 
 
 class Program(NamedTuple):
@@ -101,31 +105,46 @@ def fit(choices: Sequence[Choice], trace: Callable[[Settings], Sequence[Program]
 
     JAX keeps what is compiled here, so a run whose first choice fits compiles nothing that it would not have anyway.
     """
+    measured: dict[int, Fit] = {}
+
+    def leanest() -> Fit:
+        """Or any of those that fits."""
+        best: Fit | None = None
+        for index in [len(choices) - 1, *(index for index, each in enumerate(choices) if each.may_be_leanest)]:
+            if index not in measured:
+                programs = trace(choices[index].settings)
+                if best and _least(programs).total >= best.need.total:
+                    continue
+                measured[index] = _measured(choices[index].settings, programs, limit)
+            best = min(best or measured[index], measured[index], key=lambda fit: fit.need.total)
+            if best.need.total <= limit:
+                break
+        assert best is not None
+        return best
+
     # What has not fitted, by kind: as far as tracing showed, and as the compiler found.
     traced: dict[Hashable, list[tuple[float, Need]]] = defaultdict(list)
     compiled: dict[Hashable, list[tuple[float, Need]]] = defaultdict(list)
-    leanest: Fit | None = None
-    for choice in choices[:-1]:
+    for index, choice in enumerate(choices[:-1]):
         if max(_extrapolated(misses[choice.kind], choice.size) for misses in (traced, compiled)) > limit:
             continue
-        programs = trace(choice.settings)
-        if (least := max(map(_least, programs), key=_total)).total > limit:
-            traced[choice.kind].append((choice.size, least))
-            continue
-        if (found := _measured(choice.settings, programs, limit, give_up_at=limit)).need.total <= limit:
+        if (found := measured.get(index)) is None:
+            programs = trace(choice.settings)
+            if (least := _least(programs)).total > limit:
+                traced[choice.kind].append((choice.size, least))
+                continue
+            found = _measured(choice.settings, programs, limit, give_up_at=limit)
+        if found.need.total <= limit:
             return found
         compiled[choice.kind].append((choice.size, found.need))
-        if leanest is None and sum(map(len, compiled.values())) == 2:  # perhaps nothing fits
-            leanest = _measured(choices[-1].settings, trace(choices[-1].settings), limit)
-            if leanest.need.total > limit:
-                break
-    leanest = leanest or _measured(choices[-1].settings, trace(choices[-1].settings), limit)
-    if leanest.need.total > limit:
+        if sum(map(len, compiled.values())) == 2 and leanest().need.total > limit:  # nothing will fit
+            break
+    if (found := leanest()).need.total > limit:
         raise MemoryLimitError(
-            f"this needs {gigabytes(leanest.need.total, up=True)} GB on each device, even with "
-            f"{spelled(leanest.settings)}, and the limit is {gigabytes(limit)} GB; {remedies}"
+            f"this needs {gigabytes(found.need.total, up=True)} GB on each device, even with "
+            f"{spelled(found.settings)}, and the limit is {gigabytes(limit)} GB; {remedies}"
         )
-    return leanest
+    return found
 
 
 def spelled(settings: Settings) -> str:
@@ -155,13 +174,13 @@ def _extrapolated(misses: list[tuple[float, Need]], size: float) -> float:
     return line if math.isfinite(line) else 0
 
 
-def _least(program: Program) -> Need:
-    return Need(program.held_bytes, least_working_bytes(program.traced.jaxpr.jaxpr))
+def _least(programs: Sequence[Program]) -> Need:
+    return max((Need(each.held_bytes, least_working_bytes(each.traced.jaxpr.jaxpr)) for each in programs), key=_total)
 
 
 def _measured(settings: Settings, programs: Sequence[Program], limit: float, give_up_at: float = math.inf) -> Fit:
     need = Need(0, 0)
-    for program in sorted(programs, key=lambda program: -_least(program).total):
+    for program in sorted(programs, key=lambda program: -_least([program]).total):
         need = max(need, Need(program.held_bytes, _working_bytes(program)), key=_total)
         if need.total > give_up_at:
             break

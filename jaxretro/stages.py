@@ -18,7 +18,7 @@ from jaxretro.files import require_free
 from jaxretro.noise import retrofit
 from jaxretro.settings import parse, read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
-from jaxretro.training.config import TrainConfig, matched_finetuning
+from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig, matched_finetuning
 from jaxretro.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,15 @@ def claim(record: Path, config: Any, otherwise: str) -> None:
     if not record.exists():
         require_free(record.parent)
         write_yaml(record, unparse(config))
-    elif parse(type(config), read_yaml(record), record) != config:
+    elif _deciding(unparse(parse(type(config), read_yaml(record), record))) != _deciding(unparse(config)):
         raise InputError(f"{record.parent} holds {otherwise}; choose a new folder")
+
+
+def _deciding(values: Any) -> Any:
+    """Without the settings for memory, which change no result."""
+    if not isinstance(values, dict):
+        return values
+    return {key: _deciding(value) for key, value in values.items() if key not in (*MEMORY_SETTINGS, "memory_gb")}
 
 
 @contextmanager

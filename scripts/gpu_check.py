@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,11 +31,13 @@ class Check(NamedTuple):
     name: str
     share: float
     command: list[object]
+    environment: Mapping[str, str] = {}
 
 
 def checks(gpu: bool, scratch: Path, upstream: dict[str, str]) -> list[Check]:
     pytest = ["-m", "pytest", "-q", "-o", "addopts=", "--tb=short", *["-n", 6] * gpu]
     parity = [f"tests/test_{family}_parity.py" for family in ("walrus", "lola", "poseidon")]
+    as_for_users = {"JAX_DEFAULT_MATMUL_PRECISION": "default"}  # the tests would otherwise turn TF32 off everywhere
     probe = [ROOT / "scripts/gpu_probes.py"]
     steps = 300 if gpu else 4
     demo = [f"base.steps={steps}", f"retrofit.steps={steps}", "data.train=8", "data.valid=2", "data.test=4"]
@@ -54,12 +57,15 @@ def checks(gpu: bool, scratch: Path, upstream: dict[str, str]) -> list[Check]:
         ]
 
     return [
-        Check("parity", "upstream's references", 7, [*pytest, *parity, "-k", "rollout or gradient_norms"]),
-        *(Check("kernels", f"{family}'s, at full width", 3, [*probe, "kernels", family]) for family in families),
-        Check("kernels", "whole steps and rollouts", 7, [*pytest, "tests/test_fusion.py", "-k", "close or cudnn"]),
-        Check("demo", "shortened", 7, ["-m", "jaxretro", "demo", "--out", scratch / "demo", *demo]),
-        *(Check("memory", family, 6, [*probe, "memory", family]) for family in families[:2]),
-        *(Check("benchmark", family, 5, benchmark(family)) for family in families),
+        Check(
+            "parity", "upstream's references", 6, [*pytest, *parity, "-k", "rollout or gradient_norms"], as_for_users
+        ),
+        Check("kernels", "each at full width", 8, [*probe, "kernels", *families]),
+        Check("kernels", "whole steps and rollouts", 6, [*pytest, "tests/test_fusion.py", "-k", "close or cudnn"]),
+        Check("demo", "shortened", 6, ["-m", "jaxretro", "demo", "--out", scratch / "demo", *demo]),
+        Check("memory", "the released Walrus", 12, [*probe, "memory", "walrus"]),
+        Check("memory", "Lola", 5, [*probe, "memory", "lola"]),
+        *(Check("benchmark", family, 4, benchmark(family)) for family in families),
     ]
 
 
@@ -68,7 +74,12 @@ def run(check: Check, seconds: float | None, log: Path) -> dict[str, object]:
     start, offset = time.monotonic(), log.stat().st_size
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-u", *map(str, check.command)], stdout=output, stderr=output, cwd=ROOT, process_group=0
+            [sys.executable, "-u", *map(str, check.command)],
+            stdout=output,
+            stderr=output,
+            cwd=ROOT,
+            env=os.environ | check.environment,
+            process_group=0,
         )
         try:
             outcome = "failed" if process.wait(seconds) else "passed"

@@ -1,6 +1,6 @@
 """Two of `gpu_check.py`'s checks, on a family's retrofit at full size; on a CPU, at the demo's.
 
-python scripts/gpu_probes.py {kernels,memory} FAMILY
+python scripts/gpu_probes.py {kernels,memory} FAMILY...
 """
 
 import logging
@@ -37,7 +37,7 @@ def kernels(family: str) -> bool:
         if on_cpu():  # in Pallas's interpreter, which is slow
             rehearsal.enter_context(mock.patch("jaxretro.layers.precision._has_recent_gpu", lambda: True))
             rehearsal.enter_context(mock.patch.multiple(checks, _can_try=lambda _: True, _SLOWER_BY=float("inf")))
-        for batch in plan.batch_shapes(plan.wants_cache):
+        for batch in plan.batch_shapes():
             plan.trainer(plan.sim.with_precision("mixed")).trace(batch)
     return bool(checks.VERDICTS) and all(checks.VERDICTS.values())
 
@@ -46,24 +46,21 @@ def memory(family: str) -> bool:
     """A few real steps on zeros. The peak must be within the margin that a plan leaves."""
     plan = planned(family)
     sim = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), plan.sim.with_precision("mixed"))
-    batch = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), plan.batch_shapes(plan.wants_cache)[0])
+    batch = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), plan.batch_shapes()[0])
     plan.windows.groups[1:] = []  # one kind of batch, and so one compilation
-    _, trainer, fit = fit_plan(plan, sim, plan.wants_cache)
+    _, trainer, fit = fit_plan(plan, sim)
     print(fit)
     state = trainer.initial_state(sim)
     for _ in range(3):
         start = time.perf_counter()
         state, _ = jax.block_until_ready(trainer.step(state, batch))
-        print(f"A step took {time.perf_counter() - start:.3f} s")
-    if (stats := default_device().memory_stats()) is None:
-        print("This device does not report its memory")
-        return True
-    share = stats["peak_bytes_in_use"] / fit.need.total
-    print(f"Real peak: {stats['peak_bytes_in_use'] / 1e9:.3g} GB, or {share:.0%} of the plan")
-    return share <= 1.05
+        peak = (default_device().memory_stats() or {}).get("peak_bytes_in_use")
+        real = f"the peak is {peak / fit.need.total:.0%} of the plan" if peak else "this device reports no peak"
+        print(f"A step took {time.perf_counter() - start:.3f} s, and {real}")
+    return not peak or peak <= 1.05 * fit.need.total
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     cache_compilations()
-    sys.exit(not {"kernels": kernels, "memory": memory}[sys.argv[1]](sys.argv[2]))
+    sys.exit(sum(not {"kernels": kernels, "memory": memory}[sys.argv[1]](family) for family in sys.argv[2:]))

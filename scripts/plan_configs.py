@@ -71,11 +71,11 @@ def training(job: Callable[[], Job], known: dict[Any, Row]) -> Row:
     config, data, sim = job()
     plan = make_plan(sim, data, config, None)
     # Configs that differ only in rates, schedules and scales have one plan.
-    shapes = plan.batch_shapes(plan.wants_cache), named_arrays(plan.sim)
+    shapes = plan.batch_shapes(), named_arrays(plan.sim)
     sizes = [getattr(plan.config, key) for key in ("batch", "members", "objective", "unroll", "ema", "precision")]
     key = repr((jax.tree.map(lambda x: x.shape, shapes), unparse(plan.sim.config), sizes))
     if key not in known:
-        fit = fit_plan(plan, plan.sim.with_precision(plan.expected_precision), plan.wants_cache)[2]
+        fit = fit_plan(plan, plan.sim.with_precision(plan.expected_precision))[2]
         known[key] = {"size": f"{config.batch} x {plan.config.members}"} | described(fit)
     return known[key]
 

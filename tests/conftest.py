@@ -16,8 +16,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):  # and a third of the rest into MLIR's, which later releases cannot do without
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
 # On a GPU: no TF32, whose error is above the tests' tolerances, and memory left for the commands that tests start.
-os.environ |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+jax.config.update("jax_default_matmul_precision", os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest"))
 # Tests share a compilation cache with the commands that they start, and leave the user's alone.
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

@@ -140,7 +140,7 @@ def test_a_gpu_takes_tf32_only_where_upstream_does(probabilistic, family, precis
     pretend_cudnn(monkeypatch)
     with jax.default_matmul_precision(None):
         plan = make_plan(sim, data, {"batch": 1}, None)
-        step = plan.trainer(plan.sim).trace(plan.batch_shapes(False)[0])
+        step = plan.trainer(plan.sim).trace(plan.batch_shapes()[0])
         forecast = jax.jit(lambda sim: jaxretro.rollout(sim, data[0][:4], 1)).trace(sim)
         for traced in (step, forecast):
             text = traced.lower(lowering_platforms=("cuda",)).as_text()

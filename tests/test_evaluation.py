@@ -178,3 +178,11 @@ def test_regimes_come_from_file_names():
     assert regimes("Re_100", "Re_200", "chunk_3", "00016") == ["Re_100", "Re_200", "all", "all"]
     assert regimes("Re_1_chunk_0", "Re_1_chunk_1", "Re_5_chunk_0") == ["Re_1", "Re_1", "Re_5"]
     assert set(regimes(*(f"run_{number}" for number in range(99)))) == {"all"}
+
+
+def test_models_that_resample_the_data_differently_are_not_compared():
+    models = {method: Extrapolator() for method in ("average", "linear")}
+    for method, sim in models.items():
+        sim.binding = dataclasses.replace(sim.binding, grid=(3,), resampling=method)
+    with pytest.raises(InputError, match="no truth in common"):
+        make_plan(models, random_walks(), random_walks(), 2, None, None)

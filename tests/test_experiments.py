@@ -60,7 +60,7 @@ def test_settings_are_the_papers(name):
 def test_a_step_traces_at_full_size(name):
     config, data, sim = prepared(name, PAPER[name][0][0])
     plan = make_plan(sim, data, config, None)
-    state, metrics = plan.trainer(plan.sim).trace(plan.batch_shapes(plan.wants_cache)[-1]).out_info
+    state, metrics = plan.trainer(plan.sim).trace(plan.batch_shapes()[-1]).out_info
     assert metrics.loss.shape == ()
     counts = count_parameters(sim)
     assert 1.8e8 < sum(math.prod(x.shape) for x in state.parameters.values()) <= counts["backbone"] + counts["new"]

@@ -57,6 +57,7 @@ def test_one_application(name, suffix):
 @pytest.mark.parametrize("name", ["released_like", "unconditioned", "residual_masked", "resampled"])
 def test_rollout(name):
     sim, expected = case(name)
+    sim = sim.with_precision("float32")  # as converted, which on a GPU too must be exact
     for state, frames in zip(expected["pixel_values"], expected["rollout"], strict=True):
         assert relative_error(jaxretro.rollout(sim, jaxretro.Trajectory(state[None]), steps=3), frames) < 1e-4
 

@@ -140,9 +140,9 @@ def test_pictures_are_bounded_however_long_and_large_the_trajectory(grid, size):
 
 def test_the_command_scores_several_datasets_as_one(deterministic, tmp_path, monkeypatch, capsys):
     sim = Extrapolator(deterministic.data.names)
-    monkeypatch.setattr("jaxretro.evaluation.job.load", lambda path: sim)
+    monkeypatch.setattr("jaxretro.evaluation.job.load_on_host", lambda path: sim)
     monkeypatch.setattr("jaxretro.evaluation.job.write_report", lambda *given, **_: reports.append(given))
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
     reports = []
     for name in ("open", "periodic"):
         (tmp_path / name).mkdir()

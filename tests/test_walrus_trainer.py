@@ -11,7 +11,7 @@ import yaml
 from helpers import DATA, relative_error
 from trainer_runs import LOGGED, POSEIDON, RESIZE, RUNS, WALRUS, settings, write_gas, write_run
 
-from jaxretro import InputError, Trajectory, load, open_well, rollout, save, write_well
+from jaxretro import InputError, Trajectory, load, open_well, rollout, save, standardising_binding, write_well
 from jaxretro.backbones.walrus.fields import find_dataset
 from jaxretro.converters import convert, export
 from jaxretro.data.windows import Windows
@@ -181,3 +181,20 @@ def test_a_poseidon_keeps_the_trainers_order_and_refuses_other_data(gas, tmp_pat
         rollout(sim, data.resized((16, 16)), 1)
     with pytest.raises(InputError, match="Only a bilinear Resize"):
         convert(write_run(tmp_path / "other", RUNS["poseidon_resized"], {"model": {"image_size": 16}}))
+
+
+def test_channels_reorder_a_poseidon_and_a_binding_cannot_contradict_its_run(gas, tmp_path):
+    run, data = write_run(tmp_path / "run", RUNS["poseidon_resized"]), open_well(gas, "train")
+    names = ["pressure", "density", "velocity_x", "velocity_y", "mask"]
+    usual, swapped = (convert(run, channels=order).bind(data[0]).binding.channels for order in (None, names))
+    assert swapped == (usual[1], usual[0], *usual[2:])
+    with pytest.raises(InputError, match="constant fields last"):
+        convert(run, channels=names[::-1]).bind(data[0])
+    binding = standardising_binding(data)
+    for name, dataset, message in [
+        ("MeanStdGlobal", LOGGED, "log10"),
+        ("Samplewise", {}, "by itself"),
+        ("Global", {}, "no mean"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            convert(write_run(tmp_path / name, settings(POSEIDON, name, "delta", dataset=dataset)), binding=binding)

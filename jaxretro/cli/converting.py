@@ -1,15 +1,11 @@
 """The commands that read and write PyTorch checkpoints."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from jaxretro.cli.options import Checkpoint, Overwrite
-from jaxretro.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxretro.binding import Binding
 
 
 def convert(
@@ -23,7 +19,7 @@ def convert(
     patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
     lead_time: Annotated[float | None, Option(help="Poseidon: the time of one step. [default: 0.05]")] = None,
     channels: Annotated[
-        str | None, Option(help="A trained Poseidon: its input channels in order, with commas. Needs --data.")
+        str | None, Option(help="A trained Poseidon: its input channels in order, with commas.")
     ] = None,
     data: Annotated[Path | None, Option(help="The dataset whose mean and deviation standardise --channels.")] = None,
     binding: Annotated[
@@ -36,6 +32,8 @@ def convert(
 ) -> None:
     """Convert a PyTorch checkpoint."""
     from jaxretro import checkpoint, converters
+    from jaxretro.binding import Binding
+    from jaxretro.settings import parse, read_yaml
     from jaxretro.weights import describe_parameters
 
     checkpoint.require_writable(out, overwrite)
@@ -48,30 +46,14 @@ def convert(
         jitter=jitter,
         patch=patch,
         lead_time=lead_time,
-        binding=_binding(binding, channels, data),
+        channels=None if channels is None else [name.strip() for name in channels.split(",")],
+        data=data,
+        binding=None if binding is None else parse(Binding, read_yaml(binding), binding),
         predicts=predicts,
     )
     checkpoint.save(sim, out, overwrite=overwrite)
     fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
     print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
-
-
-def _binding(file: Path | None, channels: str | None, data: Path | None) -> "Binding | None":
-    from jaxretro.binding import Binding
-    from jaxretro.data.statistics import standardising_binding
-    from jaxretro.data.well import open_well
-    from jaxretro.settings import parse, read_yaml
-
-    if channels is None and data is None:
-        return None if file is None else parse(Binding, read_yaml(file), file)
-    if channels is None or data is None or file:
-        raise InputError("give --channels together with --data, or else --binding")
-    train, names = open_well(data, "train"), [name.strip() for name in channels.split(",")]
-    constants = [name for name in names if name in train.constant_names]
-    varying = [name for name in names if name not in constants]
-    if names != varying + constants:
-        raise InputError(f"--channels must list the constant fields last: {', '.join(constants)}")
-    return standardising_binding(train, names=varying, constant_names=constants)
 
 
 def export(

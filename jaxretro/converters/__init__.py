@@ -34,6 +34,8 @@ def convert(
     jitter: bool | None = None,
     patch: int | Sequence[int] | None = None,
     lead_time: float | None = None,
+    channels: Sequence[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
     binding: Binding | None = None,
     predicts: Literal["state", "change"] | None = None,
 ) -> Simulator:
@@ -48,7 +50,9 @@ def convert(
         jitter: whether Walrus shifts its patches at random; as its config says by default.
         patch: Walrus's patch size, for all axes or for each; by default it follows from the grid.
         lead_time: how far one application of Poseidon advances, in its own units; 0.05 by default.
-        binding: for a Poseidon that is trained on your system already, its channels in order, with their scales.
+        channels: for a Poseidon that is trained on your system already, the names of its inputs, in order.
+        data: the dataset whose mean and deviation standardise those. A run of Walrus's trainer has rules of its own.
+        binding: in place of both, its channels in order, with their scales.
         predicts: whether such a Poseidon gives the next `state`, the default, or the `change` to it.
     """
     path = Path(source)
@@ -57,7 +61,7 @@ def convert(
     opened = open_source(path, None if config is None else Path(config))
     family = family_of(opened.values)
     options: dict[str, object] = {"autoencoder": autoencoder, "context": context, "jitter": jitter, "patch": patch}
-    options |= {"lead_time": lead_time, "binding": binding, "predicts": predicts}
+    options |= {"lead_time": lead_time, "channels": channels, "data": data, "binding": binding, "predicts": predicts}
     given = {name: value for name, value in options.items() if value is not None}
     if foreign := [name for name in given if name not in inspect.signature(_CONVERTERS[family]).parameters]:
         raise InputError(f"{source} is a {family}, which takes no {listing(foreign)}")

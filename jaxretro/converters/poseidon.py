@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
-from jaxretro.binding import Binding
+from jaxretro.binding import Binding, Channel
 from jaxretro.converters.poseidon_config import Scot, WrappedRun
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.record import restored
@@ -17,6 +18,8 @@ from jaxretro.converters.source import POSEIDON_CONFIG, Source, lone_weights, na
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict, without_prefix
 from jaxretro.converters.walrus_run import read_weights
+from jaxretro.data.statistics import standardising_binding
+from jaxretro.data.well import open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import parse
 
@@ -28,8 +31,17 @@ _OUTPUTS = {"state": "state", "change": "increment"}
 
 
 def convert_poseidon(
-    source: Source, lead_time: float | None = None, binding: Binding | None = None, predicts: str | None = None
+    source: Source,
+    lead_time: float | None = None,
+    channels: Sequence[str] | None = None,
+    data: Path | None = None,
+    binding: Binding | None = None,
+    predicts: str | None = None,
 ) -> Poseidon:
+    if channels is not None or data is not None:
+        if channels is None or data is None or binding is not None:
+            raise InputError("give --channels together with --data, or else --binding")
+        binding = _standardised(channels, data)
     # `transformers` writes keys of its own that vary with its version, and ScOT reads none but those that we know.
     if unknown := sorted(set(source.values) - set(Scot.model_fields) - Scot.inert_keys()):
         log.warning(
@@ -52,18 +64,48 @@ def convert_poseidon(
     return filled(sim, {weights: (list(poseidon_rows(config)), read_state_dict(weights))})
 
 
-def convert_wrapped_poseidon(source: Source, binding: Binding | None = None) -> Poseidon:
+def convert_wrapped_poseidon(
+    source: Source, channels: Sequence[str] | None = None, binding: Binding | None = None
+) -> Poseidon:
+    if channels is not None and binding is not None:
+        raise InputError("give --channels or --binding, not both")
     run = read_config(WrappedRun, source.values, source.config)
     run.trainer.check(source.config, is_random=False)
     run.model.warn_of_dropout(source.config)
-    config, own = parse(PoseidonConfig, run.translate(), source.config), run.binding()
+    config, own = parse(PoseidonConfig, run.translate() | {"order": channels or ()}, source.config), run.binding()
     if given := _checked(config, binding):
+        _require_conventions(config, given)
         # What the binding leaves at its default is the run's.
         stated = {key: value for key, value in vars(given).items() if value != getattr(Binding(), key)}
         own = dataclasses.replace(own, **stated)
     weights, state = read_weights(source.path)
     sim = blank(Poseidon, config, own, None)
     return filled(sim, {weights: (list(poseidon_rows(config)), without_prefix(state, "inner_model."))})
+
+
+def _standardised(names: Sequence[str], data: Path) -> Binding:
+    train = open_well(data, "train")
+    constants = [name for name in names if name in train.constant_names]
+    varying = [name for name in names if name not in constants]
+    if list(names) != varying + constants:
+        raise InputError(f"--channels must list the constant fields last: {listing(constants, 99)}")
+    return standardising_binding(train, names=varying, constant_names=constants)
+
+
+def _require_conventions(config: PoseidonConfig, binding: Binding) -> None:
+    """A binding may stand in for the statistics of a run of Walrus's trainer, but not contradict its config."""
+    trainer, channels = config.trainer, binding.channels + binding.constants
+    assert trainer is not None
+    transforms = dict(trainer.transforms + (trainer.datasets[0].transforms if len(trainer.datasets) == 1 else ()))
+    remedy = "; to give only the order of its channels, use --channels"
+    for each in channels:
+        wanted = transforms.get(each.name) or transforms.get(each.name.rpartition("_")[0], each.transform)
+        if each.transform != wanted:
+            raise InputError(f"this run takes {wanted}({each.name}), and the binding does not{remedy}")
+        if trainer.normalisation == "sample" and each != Channel(name=each.name, transform=each.transform):
+            raise InputError(f"this run scales each sample by itself, but the binding scales {each.name}{remedy}")
+        if not trainer.centred and (each.mean or each.delta_mean):
+            raise InputError(f"this run takes no mean off, but the binding has one for {each.name}{remedy}")
 
 
 def _checked(config: PoseidonConfig, binding: Any) -> Binding | None:

@@ -32,7 +32,7 @@ class ForecastMeasures(NamedTuple):
 
 def ensemble_sizes(members: int) -> list[int]:
     """The powers of two below `members`, and that."""
-    return [*(2**power for power in range((members - 1).bit_length())), members]
+    return [*(2**power for power in range(int(members - 1).bit_length())), members]
 
 
 @jax.jit

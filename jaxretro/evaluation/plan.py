@@ -67,6 +67,11 @@ def make_plan(
     for sim in sims:
         sim.binding.require_adapted(data[0])
     binding = _shared_fields(models)
+    methods = {(sim.binding.grid, sim.binding.resampling) for sim in sims}
+    if len(methods) > 1 and any(grid != data[0].grid and method == "linear" for grid, method in methods):
+        raise InputError(
+            "one model interpolates the data to its grid and another does not, so they have no truth in common"
+        )
     start = start or max(sim.span(sim.history_length) for sim in sims)
     stride = math.lcm(*(sim.time_stride for sim in sims))
     for trajectory in data:

@@ -60,8 +60,8 @@ def _find_fault(
             arrays, cotangents = _random(shapes), _random(stored)
             ours, seconds = _both_passes(fast, arrays, cotangents)
             expected, plain_seconds = _both_passes(lambda *x: list(map(_like, plain(*x), stored)), arrays, cotangents)
-    except Exception as error:  # Pallas, Triton, cuDNN and XLA each fail in their own way
-        return f"fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    except Exception as failure:  # Pallas, Triton, cuDNN and XLA each fail in their own way
+        return f"fails with {type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
     errors = {kind: _error(*pair) for kind, *pair in zip(("values", "gradients"), ours, expected, strict=True)}
     log.debug("%s: errors %s, in %.3g s against %.3g s", name, errors, seconds, plain_seconds)
     for kind, error in errors.items():

@@ -34,6 +34,6 @@ def estimate(sim: Simulator, data: Sequence[Trajectory], config: TrainConfig | M
     """Takes `train`'s arguments. On a GPU it supposes that `precision=auto` will find mixed precision good enough."""
     plan = make_plan(sim, data, config, validation=None)
     precision = plan.expected_precision
-    plan, _, fit = fit_plan(plan, plan.sim.with_precision(precision), plan.wants_cache)
+    plan, _, fit = fit_plan(plan, plan.sim.with_precision(precision))
     layout = describe_mesh(plan.mesh, plan.config.fsdp)
     return Estimate(layout, precision, fit, bytes_per_device(sim), plan.config.network_calls())

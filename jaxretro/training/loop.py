@@ -92,10 +92,10 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     cache = config.cache if isinstance(config.cache, Path) else folder and folder.path / "latents"
     cache = cache if plan.wants_cache else None
     # The likely precision is planned first, so that what cannot fit is refused before anything runs.
-    fitted, trainer, fit = fit_plan(plan, sim, cached=bool(cache))
+    fitted, trainer, fit = fit_plan(plan, sim, may_cache=bool(cache))
     if not done and config.precision == "auto" and not on_cpu() and not _mixed_will_do(fitted):
         sim = sim.with_precision("float32")
-        fitted, trainer, fit = fit_plan(plan, sim, cached=bool(cache))
+        fitted, trainer, fit = fit_plan(plan, sim, may_cache=bool(cache))
     log.info("%s", fit)
     plan, config = fitted, fitted.config
     ledger = Ledger(config, folder, folder.begin(sim, fit.settings) if folder else [])

@@ -101,14 +101,14 @@ class Plan:
         for stage in self.stages:
             stage.windows.cache = cache
 
-    def batch_shapes(self, cached: bool) -> list[Batch]:
+    def batch_shapes(self, may_cache: bool = True) -> list[Batch]:
         """Those of each kind of batch, over all processes."""
 
         def encoded(window: Observation) -> Encoded:
             return Encoded(jax.eval_shape(type(self.sim).window_latents, self.sim, window), *window[1:])
 
         def shapes(batch: Batch) -> Batch:
-            if cached:
+            if may_cache and self.wants_cache:
                 batch = jax.tree.map(encoded, batch, is_leaf=lambda node: isinstance(node, Observation))
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
 

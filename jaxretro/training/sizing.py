@@ -1,6 +1,7 @@
 """The memory settings that a training run leaves open, from the fastest to the leanest."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from contextlib import suppress
@@ -20,20 +21,23 @@ from jaxretro.training.plan import Plan
 from jaxretro.training.step import Trainer
 
 
-def fit_plan(plan: Plan, sim: Simulator, cached: bool) -> tuple[Plan, Trainer, Fit]:
+def fit_plan(plan: Plan, sim: Simulator, may_cache: bool = True) -> tuple[Plan, Trainer, Fit]:
     """The plan with its memory settings filled in, and the trainer of `sim`, whose steps are compiled.
 
-    `cached` says whether batches will come from a cache of latents.
+    `may_cache` says whether there is a folder for a cache of latents.
     """
-    batches = plan.batch_shapes(cached)
-    trainers: dict[tuple[object, ...], Trainer] = {}
+    batches = plan.batch_shapes(may_cache)
+
+    @functools.cache
+    def trainer_with(**settings: object) -> Trainer:
+        return plan.with_settings(**settings).trainer(sim)
 
     def trace(settings: Settings) -> list[Program]:
-        trainer = trainers[tuple(settings.values())] = plan.with_settings(**settings).trainer(sim)
+        trainer = trainer_with(**settings)
         return [Program(trainer.trace(batch), trainer.held_bytes(batch)) for batch in batches]
 
     found = fit(_choices(plan), trace, _limit(plan), _remedies(plan, sim.precision))
-    return plan.with_settings(**found.settings), trainers[tuple(found.settings.values())], found
+    return plan.with_settings(**found.settings), trainer_with(**found.settings), found
 
 
 def _choices(plan: Plan) -> list[Choice]:
@@ -50,6 +54,8 @@ def _choices(plan: Plan) -> list[Choice]:
         Choice({"accumulation": parts, "remat": remat, "fsdp": fsdp} | chunks, (remat, fsdp), 1 / parts)
         for remat, fsdp, parts in itertools.product(remats, shardings, meshes)
     ]
+    # Where weights outweigh activations, the gradient's further copy costs more than accumulation saves.
+    choices[-len(meshes)] = choices[-len(meshes)]._replace(may_be_leanest=True)
     if config.member_chunk is None:
         members = (config.members or 1) // meshes[max(meshes)].shape[MEMBERS]
         for count in divisors(members)[-2::-1]:

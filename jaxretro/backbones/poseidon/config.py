@@ -35,6 +35,7 @@ class PoseidonConfig:
     noise_form: Literal["preserving", "paper"] = "preserving"
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
     trainer: Conventions | None = None
+    order: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not len(self.depths) == len(self.heads) == len(self.skips):
@@ -44,6 +45,8 @@ class PoseidonConfig:
         cell = self.patch * 2 ** (self.levels - 1)
         if any(side % cell or side < 2 * cell for side in self.grid):
             raise ValueError(f"the image size must be a multiple of {cell}, and at least {2 * cell}; got {self.size}")
+        if self.order and not len(self.order) == len(set(self.order)) == self.inputs:
+            raise ValueError(f"the channels must be {self.inputs} different names; got {', '.join(self.order)}")
         if self.residual and self.outputs > self.inputs:
             raise ValueError("a residual output needs at least as many inputs as outputs")
 

@@ -158,12 +158,14 @@ class Poseidon(Simulator):
         return cleared(context.solid, jnp.ones([1] * history.ndim) / self._scales(history).outputs)[0, 0], 1.0
 
     def _bound(self, data: Sequence[Trajectory], training: bool) -> "Poseidon":
-        """A run of Walrus's trainer records no channels: it takes the data's, in The Well's order."""
+        """A run of Walrus's trainer records no channels: it takes the data's, by default in The Well's order."""
         trainer, first = self.config.trainer, data[0]
         assert trainer is not None
         require_channels(self.config, unscaled_binding(trainer, first), first.source)  # before a pass over the data
         fields = bind_fields(trainer, data, self.time_stride, training)
         channels, constants = (_in_well_order(each, first) for each in (fields.channels, fields.constants))
+        if order := self.config.order:
+            channels, constants = _in_given_order(order, channels, constants, first.source)
         binding = dataclasses.replace(self.binding, channels=channels, constants=constants)
         log.info("The network takes %s, in that order", listing(binding.names + binding.of_constants.names, 99))
         log_transforms(binding)
@@ -199,6 +201,19 @@ def _in_well_order(channels: Sequence[Channel], trajectory: Trajectory) -> tuple
     tensors = sorted(find_tensors(list(by_name), axes), key=lambda tensor: tensor[1])
     names = [name for field, order in tensors for name in components(field, axes, order)]
     return tuple(by_name[name] for name in lone_channels(list(by_name), axes) + names)
+
+
+def _in_given_order(
+    order: Sequence[str], channels: Sequence[Channel], constants: Sequence[Channel], source: str
+) -> tuple[tuple[Channel, ...], tuple[Channel, ...]]:
+    by_name, varying = {each.name: each for each in (*channels, *constants)}, len(channels)
+    if set(order) != set(by_name) or set(order[:varying]) != {each.name for each in channels}:
+        raise InputError(
+            f"this Poseidon takes {listing(order, 99)}, with constant fields last, "
+            f"but {source} has {listing(by_name, 99)}"
+        )
+    ordered = tuple(by_name[name] for name in order)
+    return ordered[:varying], ordered[varying:]
 
 
 def raw_binding(config: PoseidonConfig) -> Binding:
