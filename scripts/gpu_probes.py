@@ -10,9 +10,11 @@ from contextlib import ExitStack
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from full_size import EULER, RB
 from plan_configs import demo, retrofit
+from workloads import normal
 
 from jaxretro.compilation import cache_compilations
 from jaxretro.devices import default_device, on_cpu
@@ -42,21 +44,26 @@ def kernels(family: str) -> bool:
     return bool(checks.VERDICTS) and all(checks.VERDICTS.values())
 
 
+def stand_in(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Not zeros, which a GPU multiplies faster."""
+    values = normal("stand-in", 65521) / 50 if jnp.issubdtype(like.dtype, jnp.floating) else np.ones(1)
+    return np.resize(values.astype(like.dtype), like.shape)
+
+
 def memory(family: str) -> bool:
-    """A few real steps on zeros. The peak must be within the margin that a plan leaves."""
+    """A few real steps. The peak must be within the margin that a plan leaves."""
     plan = planned(family)
-    sim = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), plan.sim.with_precision("mixed"))
-    batch = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), plan.batch_shapes()[0])
+    sim, batch = jax.tree.map(stand_in, (plan.sim.with_precision("mixed"), plan.batch_shapes()[0]))
     plan.windows.groups[1:] = []  # one kind of batch, and so one compilation
     _, trainer, fit = fit_plan(plan, sim)
     print(fit)
     state = trainer.initial_state(sim)
     for _ in range(3):
         start = time.perf_counter()
-        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        state, metrics = jax.block_until_ready(trainer.step(state, batch))
         peak = (default_device().memory_stats() or {}).get("peak_bytes_in_use")
         real = f"the peak is {peak / fit.need.total:.0%} of the plan" if peak else "this device reports no peak"
-        print(f"A step took {time.perf_counter() - start:.3f} s, and {real}")
+        print(f"A step took {time.perf_counter() - start:.3f} s to a loss of {metrics.loss:.3g}, and {real}")
     return not peak or peak <= 1.05 * fit.need.total
 
 
