@@ -16,6 +16,10 @@ from jaxretro.weights import describe_parameters
 _ALL = 10**6
 
 
+class Problem(str):
+    """A line that reports something wrong, so that a caller can tell it from those that describe."""
+
+
 def inspect_path(path: Path, with_audit: bool) -> Iterator[str]:
     if (path / checkpoint.DESCRIPTION).is_file() or checkpoint.saved_steps(path) or path.name == checkpoint.BEST:
         yield from _describe_checkpoint(checkpoint.find_checkpoint(path))
@@ -30,7 +34,7 @@ def inspect_path(path: Path, with_audit: bool) -> Iterator[str]:
     if with_audit:
         count = 0
         for count, problem in enumerate(audit(splits), 1):  # noqa: B007
-            yield f"Problem: {problem}"
+            yield Problem(f"Problem: {problem}")
         yield f"Audit: {count or 'no'} problem{'' if count == 1 else 's'} found"
 
 
