@@ -10,7 +10,7 @@ from jaxretro.data.simulation import SimulationConfig
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.job import open_inputs, run_evaluation
 from jaxretro.evaluation.results import Evaluation
-from jaxretro.settings import override, parse, settings, shipped, shipped_names
+from jaxretro.settings import merged, override, parse, settings, shipped, shipped_names
 from jaxretro.stages import Stages, claim
 from jaxretro.training.config import TrainConfig
 
@@ -28,12 +28,12 @@ class DemoConfig:
 
 def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluation:
     """Leaves `data`, `report` and the runs `base`, `finetuned` and `retrofitted` in `out`, or resumes there."""
-    seeds = [f"{stage}.seed={3 * seed + index}" for index, stage in enumerate(("data", "base", "retrofit"))]
+    seeds = {stage: {"seed": 3 * seed + index} for index, stage in enumerate(("data", "base", "retrofit"))}
     family = override({"family": "lola"}, assignments)["family"]
     if family not in (families := shipped_names("retrofit")):
         raise InputError(f"the demo has no family {family!r}; the choices are {listing(families)}")
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
-    config = parse(DemoConfig, override(defaults, [f"family={family}", *seeds, *assignments]), "demo")
+    config = parse(DemoConfig, override(merged(defaults, {"family": family, **seeds}), assignments), "demo")
     family_config(config.family, config.model)  # refuses bad settings before the simulation
     claim(out / "demo.yaml", config, "a demo with another seed or other settings")
 

@@ -58,7 +58,17 @@ def unparse(value: Any) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-4 as a number, as YAML 1.2 does."""
+    """Reads 1e-4 as a number and refuses a repeated key, as YAML 1.2 does."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Here, since later the keys that `<<` brings in, which may be overridden, look like the mapping's own.
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if (key.tag, key.value) in seen:
+                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
+                seen.add((key.tag, key.value))
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -85,7 +95,7 @@ def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
 
 def shipped(name: str) -> dict[str, Any]:
     """The contents of `configs/<name>.yaml`."""
-    return yaml.safe_load(files("jaxretro.configs").joinpath(f"{name}.yaml").read_bytes())
+    return yaml.load(files("jaxretro.configs").joinpath(f"{name}.yaml").read_bytes(), _Loader)
 
 
 def shipped_names(folder: str) -> list[str]:
@@ -95,14 +105,27 @@ def shipped_names(folder: str) -> list[str]:
 
 def override(values: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
     """Applies `key=value` assignments, in which dots reach into sections."""
+    changes: dict[str, Any] = {}
     for assignment in assignments:
         if "=" not in assignment:
             raise InputError(f"expected key=value, got {assignment!r}")
-    try:
-        changes = OmegaConf.to_container(OmegaConf.from_dotlist(list(assignments)))
-    except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
-        raise InputError(f"cannot apply {' '.join(assignments)}: {str(error).splitlines()[0]}") from None
+        try:
+            change = OmegaConf.to_container(OmegaConf.from_dotlist([assignment]))
+        except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
+            raise InputError(f"cannot apply {assignment}: {' '.join(str(error).split())}") from None
+        if repeated := next(_shared_keys(changes, change), None):
+            raise InputError(f"{repeated} is given twice, the second time by {assignment}; give it once")
+        changes = merged(changes, change)
     return merged(values, changes)
+
+
+def _shared_keys(first: Any, second: Any, key: str = "") -> Iterator[str]:
+    """Those at which merging `second` into `first` would replace a value."""
+    if not isinstance(first, Mapping) or not isinstance(second, Mapping):
+        yield key.removeprefix(".")
+        return
+    for name in first.keys() & second.keys():
+        yield from _shared_keys(first[name], second[name], f"{key}.{name}")
 
 
 def merged(values: Any, changes: Any) -> Any:
