@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +27,14 @@ class Film:
         self._steps = np.linspace(0, plan.lengths[0] - 1, min(plan.lengths[0], MOST_FRAMES)).round().astype(int)
         self.leads: list[int] = plan.leads[self._steps].tolist()
         self.fields = plan.binding.names[:MOST_FIELDS]
-        self._truth: list[Views] = []
-        self._forecasts: dict[str, list[Views]] = {}
+        self.chunks: list[dict[str, Any]] = []
 
     @property
     def truth(self) -> Float[np.ndarray, "frame *plane channel"]:
-        return _joined(self._truth)["forecast"]
+        return _joined([chunk["truth"] for chunk in self.chunks])["forecast"]
 
     def forecast(self, row: str) -> Views:
-        return _joined(self._forecasts[row])
+        return _joined([chunk["forecasts"][row] for chunk in self.chunks])
 
     def wants(self, part: range) -> bool:
         return any(step in part for step in self._steps.tolist())
@@ -43,10 +42,7 @@ class Film:
     def add(self, part: range, truth: Views, forecasts: Mapping[str, Views]) -> None:
         """Takes `shoot` of each, for the chunk that holds the steps in `part`."""
         kept = [step - part.start for step in self._steps.tolist() if step in part]
-        cut = partial(jax.tree.map, lambda frames: frames[kept])
-        self._truth.append(cut(truth))
-        for row, views in forecasts.items():
-            self._forecasts.setdefault(row, []).append(cut(views))
+        self.chunks.append(jax.tree.map(lambda frames: frames[kept], {"truth": truth, "forecasts": forecasts}))
 
 
 @jax.jit

@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from itertools import chain, pairwise
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,7 @@ from jaxretro.evaluation.measures import (
 from jaxretro.evaluation.plan import Plan, make_plan
 from jaxretro.evaluation.regimes import NO_REGIME, find_regimes
 from jaxretro.evaluation.results import REFERENCES, Evaluation
+from jaxretro.evaluation.resuming import Kept, identify
 from jaxretro.evaluation.sizing import fit_evaluation
 from jaxretro.evaluation.tally import Tally
 from jaxretro.memory import Fit
@@ -80,6 +83,7 @@ def evaluate(
     regimes: Sequence[str] | None = None,
     devices: Sequence[jax.Device] | None = None,
     memory_gb: float | None = None,
+    resume: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Scores every model and the reference rows on the same frames, in physical units.
 
@@ -98,6 +102,8 @@ def evaluate(
         regimes: a label for each trajectory. For a Well dataset they come from the names of its files.
         devices: those that share the work; all of this host's by default.
         memory_gb: what it may take on each device; by default, what is free there.
+        resume: a folder that keeps each finished trajectory's scores. A later call with the same models, data and
+            settings takes them from there.
     """
     if regimes is None:
         regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
@@ -111,6 +117,10 @@ def evaluate(
     )
     log.info("%s", fit)
     frames = Spans(pool, 1)
+    kept = None
+    if resume is not None:
+        settings = {"members": members, "seed": seed, "conventions": conventions, "perturbed": (perturbed, amplitude)}
+        kept = Kept(Path(resume), identify(models, data, pool, plan, settings))
 
     def rows_on(team: Team) -> dict[str, Forecaster]:
         # Placed once, and not for each trajectory.
@@ -124,7 +134,7 @@ def evaluate(
         return rows
 
     rows = [rows_on(Team(team, fit.settings)) for team in teams]
-    tally, film = _score(rows, plan, data, seed, conventions, [team[0] for team in teams])
+    tally, film = _score(rows, plan, data, seed, conventions, [team[0] for team in teams], kept)
     scores = tally.finish().assign_coords(
         source=("trajectory", [_printable(trajectory.source) for trajectory in data]),
         regime=("trajectory", [_printable(str(regime)) for regime in regimes]),
@@ -207,10 +217,14 @@ def _score(
     seed: int,
     conventions: str,
     devices: list[jax.Device],
+    kept: Kept | None,
 ) -> tuple[Tally, Film]:
     """`rows` and `devices` have an entry for each team."""
     teams = len(rows)
     tally, film = Tally(plan, {name: row.members for name, row in rows[0].items()}), Film(plan)
+    remaining = [index for index in range(len(data)) if not (kept and _restore(kept, index, tally, film))]
+    if len(remaining) < len(data):
+        log.info("Resuming: %d of %d trajectories are scored already", len(data) - len(remaining), len(data))
     # All at the start: reading a key that is made later would wait for the device.
     keys = [jax.random.fold_in(jax.random.key(seed), index) for index in range(len(data))]
     stopped = threading.Event()
@@ -218,7 +232,7 @@ def _score(
     def work(team: int) -> None:
         launched = chain.from_iterable(
             _launch(rows[team], plan, data[index], index, keys[index], conventions, film)
-            for index in range(team, len(data), teams)
+            for index in remaining[team::teams]
         )
         chunks = []
         with jax.default_device(devices[team]):
@@ -232,11 +246,23 @@ def _score(
                 if part.stop == plan.lengths[index]:
                     tally.add(index, *_joined(chunks, part.stop))
                     chunks.clear()
+                    if kept:
+                        kept.write(index, {"scores": tally.of(index), "film": film.chunks if index == 0 else None})
 
     with progress_bar() as progress:
-        bar = progress.add_task("scoring frames", total=sum(plan.lengths))
+        bar = progress.add_task("scoring frames", total=sum(plan.lengths[index] for index in remaining))
         _run_teams(work, teams, stopped)
     return tally, film
+
+
+def _restore(kept: Kept, index: int, tally: Tally, film: Film) -> bool:
+    if (stored := kept.read(index)) is None:
+        return False
+    for name, array in tally.of(index).items():
+        array[...] = stored["scores"][name]
+    if index == 0:
+        film.chunks = stored["film"]
+    return True
 
 
 def _launch(
@@ -265,7 +291,15 @@ def _launch(
 
 def _one_behind(launched: Iterable[_Measured]) -> Iterator[_Measured]:
     """Each chunk once the next is queued: waiting for it leaves the device busy, yet the queue cannot grow."""
-    return (chunk for chunk, _ in pairwise(chain(launched, [None])) if chunk is not None)
+    waiting: list[_Measured] = []
+    try:
+        for chunk in launched:
+            yield from waiting
+            waiting = [chunk]
+    except (Exception, KeyboardInterrupt):
+        yield from waiting  # it may finish a trajectory, whose scores are then kept
+        raise
+    yield from waiting
 
 
 def _joined(chunks: list[Any], frames: int) -> Any:

@@ -33,7 +33,7 @@ def fit_evaluation(
     memory_gb: float | None,
 ) -> Fit:
     """For the devices that work on one trajectory. `perturbed` names the model of that row."""
-    kinds = [_rows(models, perturbed, each[: plan.start], members, team) for each in _one_of_each_kind(data)]
+    kinds = [_rows(models, perturbed, each[: plan.start], members, team) for each in one_of_each_kind(data)]
     rows, weights = kinds[0], bytes_per_device(list(models.values()))
     # While one row works, the others keep their states and their last chunks.
     states = sum(row.members * bytes_per_device(row.history.fields) for row in rows)
@@ -57,7 +57,7 @@ def fit_evaluation(
         return fit(choices, trace, limit, f"score fewer models at once, or {remedies(memory_gb)}")
 
 
-def _one_of_each_kind(data: Sequence[Trajectory]) -> list[Trajectory]:
+def one_of_each_kind(data: Sequence[Trajectory]) -> list[Trajectory]:
     """All have one grid, but boundaries may change a program."""
     return list({trajectory.boundaries: trajectory for trajectory in data}.values())
 

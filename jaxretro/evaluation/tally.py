@@ -54,6 +54,12 @@ class Tally:
             with np.errstate(all="ignore"):  # diverged members and uniform fields are dealt with by name
                 self._write((row, index), **self._scores(forecasts[name], truth))
 
+    def of(self, index: int) -> dict[str, np.ndarray]:
+        """Views of one trajectory's scores."""
+        return {
+            name: self.arrays[name].swapaxes(0, axes.index("trajectory"))[index] for name, axes in _DIMENSIONS.items()
+        }
+
     def finish(self) -> xr.Dataset:
         scores = xr.Dataset({name: (axes, self.arrays[name]) for name, axes in _DIMENSIONS.items()}, self.labels)
         scale = _field_scale(scores["true_mean"].astype(float), scores["true_variance"].astype(float))
