@@ -1,8 +1,12 @@
 """Checkpoints: a folder with `model.json`, which describes the simulator, and its arrays in Orbax's format."""
 
 import json
+import logging
 import os
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,15 @@ import orbax.checkpoint as ocp
 from jaxretro.backbones import FAMILIES, blank
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError, listing
-from jaxretro.files import require_free, require_space, staged
+from jaxretro.files import require_free, require_place, require_space, staged
 from jaxretro.layers.precision import Precision
 from jaxretro.noise import NoiseConfig, blank_branch
+from jaxretro.partials import contents, sweep
 from jaxretro.settings import parse, settings, unparse
 from jaxretro.simulator import Simulator
-from jaxretro.weights import Arrays, named_arrays, require_plain, shapes_of, with_arrays
+from jaxretro.weights import Arrays, named_arrays, plain_attributes, require_plain, shapes_of, with_arrays
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -26,13 +33,19 @@ DESCRIPTION = "model.json"
 CHECKPOINTS = "checkpoints"
 #: A file in a run folder, which names the checkpoint with the lowest validation loss.
 BEST = "best"
+WEIGHTS, OPTIMIZER = "weights", "optimizer"
+PARTS = DESCRIPTION, WEIGHTS, OPTIMIZER
+# Orbax takes a path for a pattern, and TensorStore refuses or rewrites some names.
+_PLAIN_PATH = re.compile(r"(?!.*__lock)[\w/. -]+", re.ASCII)
+# A checkpoint brings these itself, or they change no result.
+_NOT_COMPARED = re.compile(r"(binding|limits|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?precision$")
 _CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
 _INDEX_BYTES = 2**13  # per array, at most
 
 
 @settings
 class Description:
-    """All of a simulator but its arrays. A user's own model has no family and no config."""
+    """All of a simulator but its arrays. A user's own model has no family and no config, but its `attributes`."""
 
     format_version: int
     family: str | None
@@ -41,13 +54,16 @@ class Description:
     noise: NoiseConfig | None
     precision: Precision
     hub_commit: str | None = None
+    attributes: dict[str, str] | None = None
 
 
 def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Writes a checkpoint, whole or not at all. `overwrite` replaces an earlier checkpoint, and nothing else."""
-    require_writable(Path(path), overwrite)
+    earlier = require_writable(Path(path), overwrite)
     require_plain(sim)
-    with staged(Path(path)) as draft:
+    if family_of(sim):  # it is opened from its config alone
+        _require_as_built(sim, described(describe(sim), Path(path)))
+    with staged(Path(path), earlier) as draft:
         write_simulator(sim, draft)
 
 
@@ -66,25 +82,65 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
     sim.binding, sim.hub_commit = description.binding, description.hub_commit
     if not sim.is_probabilistic:
         sim = blank_branch(sim, description.noise)
-    arrays = read_arrays(folder / "weights", named_arrays(sim))
+    if like is not None:
+        _require_like(sim, description, folder)
+    arrays = read_arrays(folder / WEIGHTS, named_arrays(sim))
     return with_arrays(sim, arrays).with_precision(description.precision)
 
 
-def require_writable(path: Path, overwrite: bool) -> None:
-    ours = path.is_dir() and {entry.name for entry in path.iterdir()} == {DESCRIPTION, "weights"}
-    if ours and not overwrite:
-        raise InputError(f"{path} already holds a checkpoint; to replace it, pass --overwrite or overwrite=True")
-    if not ours:
+def _require_like(like: Simulator, description: Description, folder: Path) -> None:
+    """Weights of the right shapes would compute something else under other settings."""
+    if family_of(like) not in (None, description.family):
+        raise InputError(f"{folder} holds {description.family or 'a model of your own'}, and not a plain {like.family}")
+    if like.noise_config != description.noise:
+        raise InputError(f"{folder} has other noise than the model given: {description.noise or 'none'}")
+    stored = _attributes(described(description, folder)) if description.family else description.attributes or {}
+    given = _attributes(like)
+    # Only those that both have, since code gains and loses attributes.
+    if differing := sorted((key for key in stored if given.get(key, stored[key]) != stored[key]), key=len):
+        differences = (f"its {key} is {stored[key]}, not {given[key]}" for key in differing)
+        raise InputError(f"{folder} belongs to another model: {listing(differences, 3)}")
+
+
+def _require_as_built(sim: Simulator, built: Simulator) -> None:
+    ours, theirs = (
+        _attributes(each) | {name: str(array.shape) for name, array in named_arrays(each).items()}
+        for each in (sim, built)
+    )
+    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        raise InputError(
+            f"this {sim.family} differs from its config in {listing(changed, 3)}, so it would not open as it is; "
+            "change settings with jaxretro.configure, and anything else in a subclass"
+        )
+
+
+def _attributes(sim: Simulator) -> dict[str, str]:
+    return {key: value for key, value in plain_attributes(sim).items() if not _NOT_COMPARED.match(key)}
+
+
+def require_writable(path: Path, overwrite: bool) -> list[Path]:
+    """Gives what a new checkpoint would replace."""
+    require_place(path)
+    entries = contents(path) if path.is_dir() else []
+    named_as_ours = [entry.name for entry in entries] == [DESCRIPTION, WEIGHTS]
+    if not named_as_ours or not (_is_described(path) or (path / WEIGHTS / "_METADATA").exists()):
         require_free(path)
+    elif not overwrite:
+        raise InputError(f"{path} already holds a checkpoint; to replace it, pass --overwrite or overwrite=True")
+    return entries
 
 
 def find_checkpoint(path: Path) -> Path:
+    sweep(path)  # finishes a replacement that was killed
     if (path / DESCRIPTION).is_file():
         return path
     if path.name == BEST and path.is_file() and saved_steps(path.parent):
         return find_checkpoint(path.parent / CHECKPOINTS / Path(path.read_text(encoding="utf-8").strip()).name)
-    if steps := saved_steps(path):
-        return path / CHECKPOINTS / str(steps[-1])
+    if steps := step_folders(path):
+        latest = max(saved_steps(path), default=max(steps))
+        if latest < max(steps):
+            log.warning("%s is damaged, so step %d stands for the run", steps[max(steps)], latest)
+        return steps[latest]
     if not path.exists():
         raise InputError(f"{path} does not exist")
     raise InputError(
@@ -93,27 +149,55 @@ def find_checkpoint(path: Path) -> Path:
     )
 
 
+def step_folders(run: Path) -> dict[int, Path]:
+    """A run's checkpoints, whole or damaged."""
+    folders = (part.parent for part in run.glob(f"{CHECKPOINTS}/*/*") if part.name in PARTS)
+    return {int(folder.name): folder for folder in folders if folder.name.isdecimal()}
+
+
 def saved_steps(run: Path) -> list[int]:
-    folders = (description.parent for description in run.glob(f"{CHECKPOINTS}/*/{DESCRIPTION}"))
-    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+    return sorted(step for step, folder in step_folders(run).items() if _is_described(folder))
+
+
+def _is_described(folder: Path) -> bool:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return "format_version" in json.loads((folder / DESCRIPTION).read_bytes())
+    return False
+
+
+def is_whole(folder: Path, with_optimizer: bool) -> bool:
+    """Reads every array, since nothing less finds a file that was cut short."""
+    with suppress(InputError):
+        for name in (WEIGHTS, OPTIMIZER) if with_optimizer else (WEIGHTS,):
+            read_arrays(folder / name, _stored_shapes(folder / name))
+        return _is_described(folder)
+    return False
+
+
+def family_of(sim: Simulator) -> str | None:
+    """A subclass inherits the name, but may compute anything."""
+    return next((family for family, (cls, _) in FAMILIES.items() if type(sim) is cls), None)
 
 
 def describe(sim: Simulator) -> Description:
+    family = family_of(sim)
     return Description(
         format_version=FORMAT_VERSION,
-        family=sim.family,
-        config=None if sim.family is None else unparse(sim.config),  # type: ignore[attr-defined]
+        family=family,
+        config=unparse(sim.config) if family else None,  # type: ignore[attr-defined]
         binding=sim.binding,
         noise=sim.noise_config,
         precision=sim.precision,
         hub_commit=sim.hub_commit,
+        attributes=None if family else _attributes(sim),
     )
 
 
 def write_simulator(sim: Simulator, folder: Path) -> None:
     folder.mkdir()
-    write_arrays(folder / "weights", named_arrays(sim))
+    write_arrays(folder / WEIGHTS, named_arrays(sim))
     (folder / DESCRIPTION).write_text(json.dumps(unparse(describe(sim)), indent=2) + "\n", encoding="utf-8")
+    read_description(folder / DESCRIPTION)
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
@@ -121,24 +205,53 @@ def write_arrays(folder: Path, arrays: Arrays) -> None:
     require_space(folder.parent, sum(array.nbytes + _INDEX_BYTES for array in arrays.values()))
     chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(folder.absolute(), ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
+        with _checkpointer() as checkpointer, _plainly_named(folder) as path:
+            checkpointer.save(path, ocp.args.PyTreeSave(arrays, chunked, _CHUNK_BYTES))
     except ValueError as error:  # how TensorStore reports the system's errors, such as a quota
         code = re.search(r"(?:os_error_code='|OS error )(\d+)", str(error))
         raise OSError(f"a checkpoint could not be written: {os.strerror(int(code[1])) if code else error}") from error
+    if _stored_shapes(folder).keys() != arrays.keys():  # before it takes the place of a good one
+        raise OSError(f"a checkpoint could not be written: {folder} lacks some of its arrays")
 
 
 def read_arrays(folder: Path, like: Arrays) -> Arrays:
     """Reads to the host arrays of exactly the names and shapes of `like`, whatever devices wrote them."""
-    try:
-        with _checkpointer() as checkpointer:
-            on_host = dict.fromkeys(like, ocp.RestoreArgs(restore_type=np.ndarray))
-            arrays = checkpointer.restore(folder.absolute(), ocp.args.PyTreeRestore(like, restore_args=on_host))
-    except Exception as error:  # Orbax and TensorStore report damage with many types
-        raise InputError(f"{folder} is damaged or belongs to another model: {str(error)[:300]!r}") from error
+    with _reading(folder) as (checkpointer, path):
+        on_host = dict.fromkeys(like, ocp.RestoreArgs(restore_type=np.ndarray))
+        arrays = checkpointer.restore(path, ocp.args.PyTreeRestore(like, restore_args=on_host))
     if wrong := [name for name in like if arrays[name].shape != like[name].shape]:
         raise InputError(f"{folder} belongs to another model: the shapes of {listing(wrong)} differ")
     return arrays
+
+
+def _stored_shapes(folder: Path) -> Arrays:
+    """Opens each array, and reads none."""
+    with _reading(folder) as (checkpointer, path):
+        stored = checkpointer.metadata(path).item_metadata.tree
+        return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in stored.items()}
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
+    with _checkpointer() as checkpointer, _plainly_named(folder) as path:
+        try:
+            yield checkpointer, path
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax and TensorStore report damage with many types
+            raise InputError(f"{folder} is damaged or belongs to another model: {str(error)[:300]!r}") from error
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """A path to the folder that Orbax takes literally: through a link, if need be."""
+    folder = folder.parent.resolve() / folder.name
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(dir=None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp") as links:
+        (link := Path(links, "checkpoint")).symlink_to(folder.parent)
+        yield link / folder.name
 
 
 def _checkpointer() -> ocp.Checkpointer:

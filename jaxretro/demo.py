@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxretro.backbones import family_config
-from jaxretro.data.simulation import SimulationConfig
+from jaxretro.data.simulation import SimulationConfig, require_room
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.job import open_inputs, run_evaluation
 from jaxretro.evaluation.results import Evaluation
@@ -35,6 +35,8 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(merged(defaults, {"family": family, **seeds}), assignments), "demo")
     family_config(config.family, config.model)  # refuses bad settings before the simulation
+    if not (out / "data").exists():
+        require_room(out, config.data)
     claim(out / "demo.yaml", config, "a demo with another seed or other settings")
 
     stages = Stages("kolmogorov", out / "data", config.data, validated=True)

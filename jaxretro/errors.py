@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+#: A larger ensemble is a slip of the hand, and would take hours in silence.
+MOST_MEMBERS = 10_000
+
 
 class InputError(ValueError):
     """A file, setting or argument that cannot be used. The message names it and says why."""

@@ -1,7 +1,8 @@
 """A module's arrays by name: the form in which they are converted, trained and stored."""
 
+import dataclasses
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -74,6 +75,36 @@ def shapes_built_by(build: Callable[[nnx.Rngs], Module]) -> Module:
         return build(rngs)
 
     return jax.eval_shape(traced)
+
+
+def plain_attributes(module: nnx.Module) -> dict[str, str]:
+    """The numbers, names and flags that the module and its layers hold, as text under dotted names."""
+
+    def spelled(name: str, value: Any, with_functions: bool) -> Iterator[tuple[str, str]]:
+        if isinstance(value, float | np.floating):
+            yield name, f"{value:.7g}"
+        elif isinstance(value, int | str | np.generic | None):
+            yield name, str(value)
+        elif isinstance(value, tuple | list):
+            yield f"len({name})", str(len(value))
+            for index, item in enumerate(value):
+                yield from spelled(f"{name}[{index}]", item, with_functions)
+        elif isinstance(value, nnx.Module | nnx.Variable):
+            return
+        elif isinstance(value, dict) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
+            for key, item in (value if isinstance(value, dict) else vars(value)).items():
+                yield from spelled(f"{name}.{key}", item, with_functions)
+        elif with_functions and hasattr(value, "__name__"):
+            yield name, value.__name__
+
+    attributes: dict[str, str] = {}
+    for path, layer in nnx.iter_modules(module):
+        # A library's next release may rename its functions and private attributes.
+        is_users = type(layer).__module__.partition(".")[0] not in ("flax", "jaxretro")
+        for key, value in vars(layer).items():
+            if not key.startswith(("_pytree__", "_object__") if is_users else "_"):
+                attributes.update(spelled(".".join(map(str, (*path, key))), value, is_users))
+    return attributes
 
 
 def checksum(arrays: Iterable[Any]) -> str:

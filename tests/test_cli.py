@@ -155,7 +155,7 @@ def test_two_processes_train_like_one_and_either_resumes_the_other(command, prob
     ],
 )
 def test_inspect_finds_what_was_planted_and_nothing_else(command, dataset, problems, capsys):
-    assert command("inspect", DATA / "well" / dataset) == 0
+    assert command("inspect", DATA / "well" / dataset) == bool(problems)
     found = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Problem")]
     assert all(problem in line for problem, line in zip(problems, found, strict=True))
 
@@ -165,7 +165,7 @@ def test_inspect_goes_on_past_a_nonfinite_frame(command, deterministic, tmp_path
         file["t0_fields/pressure"][0, 2] = np.inf
         for field in ("t0_fields/pressure", "t0_fields/buoyancy", "t1_fields/velocity"):
             file[field][0, 5] = file[field][0, 4]
-    assert command("inspect", tmp_path / "bad.hdf5") == 0
+    assert command("inspect", tmp_path / "bad.hdf5") == 1
     printed = capsys.readouterr().out
     assert "pressure has non-finite values in trajectory 0, first at frame 2" in printed
     assert "frame 5 repeats frame 4" in printed

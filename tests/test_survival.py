@@ -135,3 +135,19 @@ def test_running_out_of_memory_names_what_would_help(tmp_path, monkeypatch):
     before_step(monkeypatch, lambda *_: jax.numpy.zeros(2**50, np.uint8).block_until_ready())
     with pytest.raises(MemoryError, match=r"accumulation.*remat=blocks"):
         run(tmp_path)
+
+
+@pytest.mark.parametrize("damaged", ["model.json", "weights/_METADATA", "optimizer/ocdbt.process_0/d/*"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, damaged):
+    out = shutil.copytree(whole, tmp_path / "run[2]\\ *")
+    shutil.rmtree(out / "checkpoints/30")
+    shutil.copytree(out / "checkpoints/28", out / "checkpoints/29")
+    (out / "checkpoints/28/notes.txt").write_text("mine")
+    for file in (out / "checkpoints/29").glob(damaged):
+        file.write_bytes(b"")
+    if damaged == "model.json":
+        np.testing.assert_array_equal(weights(out), weights(out / "checkpoints/28"))
+    np.testing.assert_array_equal(as_vector(run(out, keep=1)), weights(whole))
+    assert lines(out) == lines(whole)
+    assert saved_steps(out) == [30]
+    assert [path.name for path in (out / "checkpoints/28").iterdir()] == ["notes.txt"]

@@ -83,6 +83,27 @@ def test_a_folder_with_something_else_is_left_alone(sim, tmp_path):
         train(sim, random_walks(), CONFIG, out=tmp_path)
 
 
+def test_a_run_resumes_only_on_the_same_data(sim, tmp_path):
+    def run(data=None, validation=None, **changes):
+        config = CONFIG | {"steps": 2} | changes
+        train(sim, data or random_walks(), config, validation=validation or random_walks(seed=1), out=tmp_path)
+
+    run()
+    data, labelled, validation = random_walks(), random_walks(), random_walks(seed=1)
+    data[1].fields[5, 3] += 1e-3
+    labelled[2].scalars["Rayleigh"] = np.float32(1e8)
+    validation[2].fields[0, 0] += 1e-3
+    for arguments, message in [
+        ({"data": data}, "given other data"),
+        ({"data": labelled}, "given other data"),
+        ({"validation": validation}, "validated on other data"),
+        ({"validation_batches": 1}, "its validation_batches is 8"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(**arguments)
+    run(validate_every=1)
+
+
 def test_a_second_writer_is_refused(sim, tmp_path):
     with (
         RunFolder(tmp_path, jaxretro.TrainConfig(), sim, sim, random_walks()),
@@ -99,8 +120,10 @@ def test_a_bad_frame_costs_no_training(deterministic, tmp_path):
         train(sim, deterministic.data, CONFIG, validation=bad, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
     with pytest.raises(InputError, match="non-finite"):
-        train(sim, bad, {"batch": 1}, out=tmp_path / "run")
+        train(sim, bad, {"batch": 1, "steps": 60}, out=tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [len(read_metrics(tmp_path / "run"))]
+    train(sim, deterministic.data, {"batch": 1, "steps": 60}, out=tmp_path / "run")  # with that frame mended
+    assert saved_steps(tmp_path / "run")[-1] == 60
 
 
 def test_models_that_training_would_silently_change_are_refused(sim):

@@ -9,8 +9,8 @@ import typer
 from typer import Argument, Option
 
 from jaxretro.cli import converting
-from jaxretro.cli.options import Checkpoint, Overwrite
-from jaxretro.errors import InputError, naming_remedies
+from jaxretro.cli.options import Checkpoint, Command, Overwrite
+from jaxretro.errors import MOST_MEMBERS, InputError, naming_remedies
 
 app = typer.Typer(
     help="Retrofit deterministic PDE simulators into calibrated ensemble models.",
@@ -19,12 +19,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+command = app.command(cls=Command)
 
 Data = Annotated[Path, Argument(help="A Well dataset's folder, or one file.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Other settings.")]
 Split = Annotated[str | None, Option(help="train, valid or test. [default: test, where there are splits]")]
 Start = Annotated[int | None, Option(min=1, help="Frames given. [default: as few as possible]")]
-Steps = Annotated[int | None, Option(min=1, help="Frames to predict. [default: to the trajectory's end]")]
+Steps = Annotated[int | None, Option(min=1, max=10**9, help="Frames to predict. [default: to the trajectory's end]")]
 Seed = Annotated[int, Option(min=0, max=10**8)]
 Precision = Annotated[Literal["float32", "highest", "mixed"] | None, Option(help="[default: the checkpoint's]")]
 Run = Annotated[Path | None, Option(help="The run folder. [required, but for a dry run]")]
@@ -70,12 +71,14 @@ def _start_training(out: Path | None, dry_run: bool, distributed: bool) -> Path 
     return out
 
 
-@app.command()
+@command
 def demo(
     assignments: Assignments = None,
     out: Annotated[Path, Option(help="The folder for data, runs and report.")] = Path("jaxretro-demo"),
     seed: Seed = 0,
-    backbone: Annotated[Literal["lola", "walrus", "poseidon"], Option(help="The model family.")] = "lola",
+    backbone: Annotated[
+        Literal["lola", "walrus", "poseidon"] | None, Option(help="The model family. [default: lola]")
+    ] = None,
 ) -> None:
     """Run the whole method on simulated turbulence.
 
@@ -84,16 +87,16 @@ def demo(
     from jaxretro.cli.printing import print_summary
     from jaxretro.demo import run_demo
 
-    evaluation = run_demo(out, seed, [f"family={backbone}", *(assignments or [])])
+    evaluation = run_demo(out, seed, ([f"family={backbone}"] if backbone else []) + (assignments or []))
     print_summary(evaluation)
     print(f"Report: {out / 'report' / 'report.html'}")
 
 
-app.command()(converting.convert)
-app.command()(converting.export)
+command(converting.convert)
+command(converting.export)
 
 
-@app.command()
+@command
 def retrofit(
     checkpoint: Checkpoint,
     data: Data,
@@ -132,7 +135,7 @@ def retrofit(
     print(estimate or f"Finished {out}")
 
 
-@app.command()
+@command
 def train(
     config: Annotated[str, Argument(help="A YAML file, or the name of a shipped one such as adapt.")],
     assignments: Assignments = None,
@@ -155,7 +158,7 @@ def train(
     print(estimate or f"Finished {out}")
 
 
-@app.command()
+@command
 @naming_remedies(_FORECAST_REMEDIES)
 def rollout(
     checkpoint: Checkpoint,
@@ -165,7 +168,9 @@ def rollout(
     trajectory: Annotated[int, Option(min=0, help="Which trajectory to start from.")] = 0,
     start: Start = None,
     steps: Steps = None,
-    members: Annotated[int | None, Option(min=1, help="[default: 16, or 1 for a deterministic model]")] = None,
+    members: Annotated[
+        int | None, Option(min=1, max=MOST_MEMBERS, help="[default: 16, or 1 for a deterministic model]")
+    ] = None,
     seed: Seed = 0,
     precision: Precision = None,
     memory_gb: Memory = None,
@@ -196,11 +201,11 @@ def rollout(
             print(f"{fit}\nFLOPs of matrix products in a chunk, over all devices: {fit.flops:.3g}")
             return
     cache_compilations()
-    members, steps = write_forecast(sim, dataset[trajectory], out, seed=seed, **options)
+    members, steps = write_forecast(sim, dataset[trajectory], out, seed=seed, overwrite=overwrite, **options)
     print(f"Wrote {out}: {members} members, {steps} frames")
 
 
-@app.command()
+@command
 @naming_remedies(_FORECAST_REMEDIES)
 def evaluate(
     checkpoints: Annotated[list[Path], Argument(help="Checkpoints or run folders.")],
@@ -210,7 +215,7 @@ def evaluate(
     trajectories: Annotated[int | None, Option(min=1, help="Score only the first so many of each.")] = None,
     start: Start = None,
     steps: Steps = None,
-    members: Annotated[int, Option(min=2, help="The size of each ensemble.")] = 16,
+    members: Annotated[int, Option(min=2, max=MOST_MEMBERS, help="The size of each ensemble.")] = 16,
     baseline: Annotated[
         str | None, Option(help="The row that the verdict compares with. [default: the best deterministic model]")
     ] = None,
@@ -252,24 +257,28 @@ def evaluate(
     print(f"Report: {out / 'report.html'}")
 
 
-@app.command()
+@command
 def inspect(
     path: Annotated[Path, Argument(help="A checkpoint, a run folder, a Well dataset's folder, or one file.")],
     audit: Annotated[bool, Option(help="Read all frames for non-finite values, repeats and copies.")] = True,
 ) -> None:
-    """Describe a checkpoint, or describe and audit a dataset."""
-    from jaxretro.inspection import inspect_path
+    """Describe a checkpoint, or describe and audit a dataset. Exits with 1 if it finds problems."""
+    from jaxretro.inspection import Problem, inspect_path
 
+    found = False
     for line in inspect_path(path, audit):
         print(line, flush=True)
+        found |= isinstance(line, Problem)
+    if found:
+        raise typer.Exit(1)
 
 
-@app.command()
+@command
 def simulate(
     name: Annotated[Literal["kolmogorov", "kuramoto_sivashinsky"], Argument(help="The system.")],
     out: Annotated[Path, Argument(help="The dataset folder to write.")],
     assignments: Assignments = None,
-    seed: Seed = 0,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
 ) -> None:
     """Generate a small dataset in The Well's format.
 
@@ -278,6 +287,7 @@ def simulate(
     from jaxretro.data import simulation
     from jaxretro.settings import override, parse
 
-    config = parse(simulation.SimulationConfig, override({"seed": seed}, assignments or []), name)
+    given = [] if seed is None else [f"seed={seed}"]
+    config = parse(simulation.SimulationConfig, override({}, given + (assignments or [])), name)
     simulation.simulate(name, out, config)
     print(f"Wrote {out}")

@@ -20,7 +20,8 @@ from jaxretro.converters.torch_writer import write_state_dict
 from jaxretro.converters.walrus_export import plan_walrus
 from jaxretro.errors import InputError, listing
 from jaxretro.extras import import_extra
-from jaxretro.files import require_free, require_space, staged
+from jaxretro.files import require_free, require_place, require_space, staged
+from jaxretro.partials import contents
 from jaxretro.settings import unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.weights import Arrays, named_arrays
@@ -55,7 +56,7 @@ def export(
         overwrite: replace an earlier export, and nothing else.
     """
     out = Path(out)
-    _require_writable(out, overwrite)
+    earlier = _require_writable(out, overwrite)
     sim, read_arrays = _open(source)
     lost = lost_with_the_noise(sim) if without_noise else []
     if without_noise:
@@ -68,7 +69,7 @@ def export(
             "To export it even so, pass --allow-differences or allow_differences=True"
         )
     import_extra("torch")
-    with staged(out) as draft:
+    with staged(out, earlier) as draft:
         require_space(draft.parent, sum(4 * array.size for array in jax.tree.leaves(sim)))
         _write_configs(plan, draft)
         arrays = read_arrays()
@@ -80,22 +81,26 @@ def export(
         log.info("In upstream's code, pass %s", plan.arguments)
 
 
-def _require_writable(out: Path, overwrite: bool) -> None:
+def _require_writable(out: Path, overwrite: bool) -> list[Path]:
+    """Gives what a new export would replace."""
+    require_place(out)
     if not (out / RECORD).is_file():
         require_free(out)
-        return
+        return []
     files = [out / name for name in (RECORD, *read_record(out).files)]
     ours = {*files, *(file.parent for file in files)}
-    if others := sorted(path.relative_to(out) for path in out.rglob("*") if path not in ours):
+    found = [path for entry in contents(out) for path in [entry, *([] if entry.is_symlink() else entry.rglob("*"))]]
+    if others := sorted(path.relative_to(out) for path in found if path not in ours):
         raise InputError(f"{out} holds {listing(others, 3)} besides an export; choose another path, or remove it")
     if not overwrite:
         raise InputError(f"{out} already holds an export; to replace it, pass --overwrite or overwrite=True")
+    return contents(out)
 
 
 def _open(source: Simulator | str | os.PathLike[str]) -> tuple[Simulator, Callable[[], Arrays]]:
     """The simulator or only its shapes, and a way to its arrays."""
     if isinstance(source, Simulator):
-        _require_built_in(source.family, type(source).__name__)
+        _require_built_in(checkpoint.family_of(source), type(source).__name__)
         return source, lambda: named_arrays(source)
     folder = checkpoint.find_checkpoint(Path(source))
     description = checkpoint.read_description(folder / checkpoint.DESCRIPTION)

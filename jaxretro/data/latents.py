@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -99,8 +98,6 @@ class LatentCache:
                 fields = np.asarray(sim.binding.select(trajectory[start : start + size]))
                 sim.binding.check_values(fields, trajectory.source)
                 file.write(np.asarray(_encode(sim, fields))[done - start :].data)
-            file.flush()
-            os.fsync(file.fileno())
 
 
 @jax.jit

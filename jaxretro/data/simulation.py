@@ -7,22 +7,25 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import jax
 import numpy as np
+import psutil
 from einops import reduce
 from jaxtyping import Array, Float, Key
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxretro.data.systems import SOLVER_POINTS, SYSTEMS, Scalars, State, System
 from jaxretro.data.writer import add_statistics, chunk_path, write_well_file
-from jaxretro.errors import InputError, listing
-from jaxretro.files import require_free, staged
+from jaxretro.errors import InputError, MemoryLimitError, listing
+from jaxretro.files import require_free, require_space, staged
 from jaxretro.progress import progress_bar
 from jaxretro.settings import Seed, settings
 from jaxretro.trajectory import Boundary
 
 _TRAJECTORIES_PER_FILE = 16
+_AT_MOST = Field(le=10**5)
 _SCALARS_STREAM = 2**32 - 1  # apart from the keys that exponax splits off for the start
 
 
@@ -30,11 +33,11 @@ _SCALARS_STREAM = 2**32 - 1  # apart from the keys that exponax splits off for t
 class SimulationConfig:
     """The number of trajectories in each split, their length, and the side of the stored grid."""
 
-    train: PositiveInt = 32
-    valid: NonNegativeInt = 8
-    test: NonNegativeInt = 32
-    frames: PositiveInt = 160
-    test_frames: PositiveInt = 21
+    train: Annotated[PositiveInt, _AT_MOST] = 32
+    valid: Annotated[NonNegativeInt, _AT_MOST] = 8
+    test: Annotated[NonNegativeInt, _AT_MOST] = 32
+    frames: Annotated[PositiveInt, _AT_MOST] = 160
+    test_frames: Annotated[PositiveInt, _AT_MOST] = 21
     grid: PositiveInt = 32
     seed: Seed = 0
 
@@ -48,6 +51,7 @@ def simulate(name: str, path: Path, config: SimulationConfig) -> None:
     if name not in SYSTEMS:
         raise InputError(f"there is no system {name!r}; the choices are {listing(SYSTEMS)}")
     require_free(path)
+    require_room(path, config)
     system = SYSTEMS[name]
     points = (np.arange(SOLVER_POINTS) * system.extent / SOLVER_POINTS).reshape(config.grid, -1).mean(axis=1)
     splits = {
@@ -76,6 +80,17 @@ def simulate(name: str, path: Path, config: SimulationConfig) -> None:
                 )
                 progress.advance(bar, len(indices))
         add_statistics(draft)
+
+
+def require_room(path: Path, config: SimulationConfig) -> None:
+    frame = 4 * config.grid**2  # of one channel
+    frames = config.train * config.frames + (config.valid + config.test) * config.test_frames
+    require_space(path, frames * frame, f"{frames:,} frames", "; simulate fewer trajectories or frames")
+    # A file's trajectories are held twice, as they come and stacked.
+    splits = (config.train, config.frames), (max(config.valid, config.test), config.test_frames)
+    held = 2 * frame * max(min(count, _TRAJECTORIES_PER_FILE) * length for count, length in splits)
+    if held > psutil.virtual_memory().available:
+        raise MemoryLimitError(f"trajectories this long need {held / 1e9:,.1f} GB of memory; simulate fewer frames")
 
 
 def _trajectory(

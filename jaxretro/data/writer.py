@@ -1,5 +1,6 @@
 """Writing files in The Well's format."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxretro.data.statistics import FILE, compute_statistics, write_statistics
 from jaxretro.data.well import open_well
+from jaxretro.files import Hdf5Target, require_space
 from jaxretro.trajectory import Boundaries
 
 _CONSTANT = {"sample_varying": False, "time_varying": False}
@@ -42,8 +44,9 @@ def new_well_file(
     A field is `(trajectory, time, *space)`, followed by one axis for a vector or two for a tensor; a constant one has
     no time axis. A scalar is one number, `(trajectory,)` or `(trajectory, time)`.
     """
+    require_space(path, 4 * sum(map(math.prod, shapes.values())), f"the dataset {name}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "x") as file:
+    with Hdf5Target(path) as target, h5py.File(target, "w") as file:
         parameters = {key: np.asarray(values) for key, values in scalars.items() if np.ndim(values) < 2}
         file.attrs.update({key: values.flat[0] for key, values in parameters.items() if np.ptp(values) == 0})
         # Second, so that no scalar's name can replace them.
@@ -57,11 +60,11 @@ def new_well_file(
         dimensions = file.create_group("dimensions")
         dimensions.attrs["spatial_dims"] = list(coordinates)
         for key, points in {"time": time, **coordinates}.items():
-            _write(dimensions, key, points, sample_varying=False, time_varying=key == "time")
+            _write(dimensions, key, points, _type_for(points), sample_varying=False, time_varying=key == "time")
         group = file.create_group("scalars")
         group.attrs["field_names"] = list(scalars)
         for key, values in scalars.items():
-            _write(group, key, values, sample_varying=np.ndim(values) > 0, time_varying=np.ndim(values) > 1)
+            _write(group, key, values, np.float32, sample_varying=np.ndim(values) > 0, time_varying=np.ndim(values) > 1)
         _write_boundaries(file, coordinates, boundaries)
         yield _create_fields(file, shapes, constant_shapes or {}, len(coordinates))
 
@@ -104,5 +107,11 @@ def _write_boundaries(
             group["mask"] = mask
 
 
-def _write(group: h5py.Group, key: str, values: ArrayLike, **attributes: bool) -> None:
-    group.create_dataset(key, data=values, dtype=np.float32).attrs.update(attributes)
+def _type_for(points: Float[np.ndarray, " _"]) -> type:
+    """The Well's float32, unless that would blur the steps, as of seconds since 1970."""
+    steps, rounded = (np.diff(np.asarray(points, kind)) for kind in (np.float64, np.float32))
+    return np.float32 if np.allclose(rounded, steps, rtol=1e-4, atol=0) else np.float64
+
+
+def _write(group: h5py.Group, key: str, values: ArrayLike, dtype: type, **attributes: bool) -> None:
+    group.create_dataset(key, data=values, dtype=dtype).attrs.update(attributes)

@@ -14,12 +14,16 @@ from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import REFERENCES, Evaluation
 from jaxretro.evaluation.scoring import evaluate, set_up
+from jaxretro.files import folder_for, remove
 from jaxretro.layers.precision import Precision
 from jaxretro.memory import Fit
+from jaxretro.partials import sweep
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+UNFINISHED = "unfinished_scores"
 
 
 class Inputs(NamedTuple):
@@ -68,13 +72,16 @@ def open_inputs(
 
 
 def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **options: Any) -> Evaluation:
-    """`options` go to `evaluate`."""
+    """`options` go to `evaluate`. Until the report is there, `out` keeps the scores so far, to resume from."""
     require_writable(out, overwrite)
     cache_compilations()
-    out.mkdir(parents=True, exist_ok=True)
     models, data, climate, regimes, baseline, title = inputs
-    evaluation = evaluate(models, data, climate=climate, regimes=regimes, baseline=baseline, **options)
+    kept = out / UNFINISHED
+    with folder_for(kept):
+        evaluation = evaluate(models, data, climate=climate, regimes=regimes, baseline=baseline, resume=kept, **options)
     write_report(evaluation, out, title, overwrite=overwrite)
+    sweep(kept)
+    remove(kept, [file.name for file in kept.glob("*.scores")])
     return evaluation
 
 

@@ -1,9 +1,13 @@
 """A report folder: `report.html` to read, and tables and `scores.nc` to work with."""
 
 import base64
+import io
 import json
 import math
+import os
+import re
 from pathlib import Path
+from typing import get_args
 
 import jinja2
 import numpy as np
@@ -11,10 +15,10 @@ import numpy as np
 from jaxretro.errors import InputError
 from jaxretro.evaluation import figures
 from jaxretro.evaluation.pictures import draw_field
-from jaxretro.evaluation.results import Evaluation
+from jaxretro.evaluation.results import Breakdown, Evaluation
 from jaxretro.evaluation.tables import write_tables
 from jaxretro.evaluation.verdict import judge, percent, reach_verdict
-from jaxretro.files import staged
+from jaxretro.files import require_place, staged
 from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, Interval
 
 TITLES = {
@@ -26,25 +30,38 @@ TITLES = {
     "spectral_error": "Spectral error",
 }
 _STILLS = 5
+_TABLES = ("summary.csv", "overall.csv", *(f"by_{by}.csv" for by in get_args(Breakdown)))
+_OTHER_FILES = ("scores.nc", "method.json", "report.html")
 
 
-def require_writable(folder: Path, overwrite: bool) -> None:
+def require_writable(folder: Path, overwrite: bool) -> list[Path]:
+    """Gives what a new report would replace. The folder may hold other files, but none under a report's names."""
+    require_place(folder)
     if folder.is_file():
         raise InputError(f"{folder} is a file, and a report is a folder")
-    if not overwrite and any((folder / name).exists() for name in ("summary.csv", "scores.nc", "report.html")):
+    earlier = [folder / name for name in (*_TABLES, *_OTHER_FILES) if os.path.lexists(folder / name)]
+    is_report = _is_our_table(folder / "summary.csv")
+    if others := [file for file in earlier if not is_report or (file.name in _TABLES and not _is_our_table(file))]:
+        raise InputError(f"{others[0]} is no part of a report, which would replace it; choose another folder")
+    if earlier and not overwrite:
         raise InputError(f"{folder} already holds a report; choose another folder, or pass --overwrite")
+    return earlier
+
+
+def _is_our_table(path: Path) -> bool:
+    return path.is_file() and re.match(rb"model,metric,(\w+,)?median,low,high", path.read_bytes()) is not None
 
 
 def write_report(evaluation: Evaluation, folder: Path, title: str = "Evaluation", *, overwrite: bool = False) -> None:
-    require_writable(folder, overwrite)
-    (folder / "report.html").unlink(missing_ok=True)  # or a failure would leave it beside newer tables
-    with staged(folder / "scores.nc") as draft:  # first, since the scores took long
-        evaluation.scores.to_netcdf(draft, engine="h5netcdf")
-    with staged(folder / "method.json") as draft:
-        draft.write_text(json.dumps(evaluation.scores.attrs, indent=2, default=np.generic.item) + "\n")
-    write_tables(evaluation, folder)
-    with staged(folder / "report.html") as draft:
-        draft.write_text(_render(evaluation, title), encoding="utf-8")
+    with staged(folder, require_writable(folder, overwrite)) as draft:
+        draft.mkdir()
+        evaluation.scores.to_netcdf(scores := io.BytesIO(), engine="h5netcdf")  # HDF5 would crash on a full disk
+        (draft / "scores.nc").write_bytes(scores.getbuffer())
+        (draft / "method.json").write_text(
+            json.dumps(evaluation.scores.attrs, indent=2, default=np.generic.item) + "\n"
+        )
+        write_tables(evaluation, draft)
+        (draft / "report.html").write_text(_render(evaluation, title), encoding="utf-8")
 
 
 def _render(evaluation: Evaluation, title: str) -> str:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from jaxretro.backbones import DiffusionConfig, family_config
 from jaxretro.data.simulation import SimulationConfig
-from jaxretro.errors import InputError, listing
+from jaxretro.errors import MOST_MEMBERS, InputError, listing
 from jaxretro.evaluation.results import REFERENCES
 from jaxretro.settings import merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.training.composition import read_recipe
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
 
 @settings
 class ScoringConfig:
-    members: Annotated[int, Field(ge=2)]
+    members: Annotated[int, Field(ge=2, le=MOST_MEMBERS)]
     start: PositiveInt
     perturbation: NonNegativeFloat | None = None
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxretro.data.augmentation import Augment
-from jaxretro.errors import InputError
+from jaxretro.errors import MOST_MEMBERS, InputError
 from jaxretro.layers.limits import Remat
 from jaxretro.layers.precision import Precision
 from jaxretro.settings import Location, Seed, parse, settings
@@ -25,8 +25,8 @@ class TrainConfig:
     """See `docs/training.md` for the meaning of each setting."""
 
     steps: Annotated[int, Field(ge=1, le=10**8)] = 1000
-    batch: PositiveInt = 32
-    members: PositiveInt | None = None
+    batch: Annotated[int, Field(ge=1, le=2**16)] = 32
+    members: Annotated[int, Field(ge=1, le=MOST_MEMBERS)] | None = None
     seed: Seed = 0
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
     precision: Precision | Literal["auto"] = "auto"
@@ -76,7 +76,7 @@ class TrainConfig:
     rollout_every: PositiveInt = 5000
     rollout_trajectories: NonNegativeInt = 4
     rollout_steps: PositiveInt = 20
-    rollout_members: Annotated[int, Field(ge=2)] = 4
+    rollout_members: Annotated[int, Field(ge=2, le=MOST_MEMBERS)] = 4
 
     tensorboard: bool = False
     wandb: Annotated[str, Field(min_length=1)] | None = None

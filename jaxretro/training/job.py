@@ -2,17 +2,20 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import psutil
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from jaxretro.backbones import DiffusionConfig, as_denoiser, build, configure
 from jaxretro.checkpoint import load_on_host
 from jaxretro.data.well import find_splits, open_well
-from jaxretro.errors import InputError, listing
+from jaxretro.errors import InputError, MemoryLimitError, listing
+from jaxretro.memory import bytes_per_device
 from jaxretro.noise import NoiseConfig, retrofit
 from jaxretro.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.simulator import Simulator, Tie
@@ -118,7 +121,10 @@ def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajec
 def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any) -> Simulator:
     """`loaded` is what `checkpoint` or `autoencoder` names, if either does."""
     key = jax.random.key(config.seed)
-    sim = build(config.family, config.model, data, key, loaded) if config.family else configure(loaded, **config.model)
+    if config.family:
+        sim = within_memory(partial(build, config.family, config.model, data, key, loaded), "model")
+    else:
+        sim = configure(loaded, **config.model)
     if config.time_stride not in (None, sim.time_stride):
         sim = sim.tied(Tie(dataclasses.replace(sim.binding, time_stride=config.time_stride), sim.history_length))  # type: ignore[arg-type]
     return with_noise(sim, config) if config.diffusion is None else as_denoiser(sim, config.diffusion, key)
@@ -126,14 +132,20 @@ def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any) -
 
 def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
     if sim.noise_config is None and config.noise is not None:
-        return retrofit(
-            sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks
-        )
+        key, noise = jax.random.key(config.seed), config.noise
+        return within_memory(partial(retrofit, sim, key=key, features=noise.features, blocks=noise.blocks), "noise")
     if config.noise not in (None, sim.noise_config):
         raise InputError("the checkpoint has a noise branch already, so the noise settings cannot change")
     if sim.noise_config is not None:
         log.info("The checkpoint has a noise branch already; training it further")
     return sim
+
+
+def within_memory(make: Callable[[], Simulator], setting: str) -> Simulator:
+    """Draws weights only once their shapes are known to fit."""
+    if (size := bytes_per_device(jax.eval_shape(make))) > psutil.virtual_memory().total:
+        raise MemoryLimitError(f"the weights alone would take {size / 1e9:,.0f} GB; choose smaller sizes in {setting}")
+    return make()
 
 
 def train_or_estimate(

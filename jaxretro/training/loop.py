@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import psutil
 
 from jaxretro.checkpoint import saved_steps
 from jaxretro.compilation import cache_compilations
@@ -16,7 +18,7 @@ from jaxretro.data.augmentation import Augment
 from jaxretro.data.batches import batches
 from jaxretro.data.latents import LatentCache
 from jaxretro.devices import default_device, on_cpu
-from jaxretro.errors import InputError, naming_remedies
+from jaxretro.errors import InputError, MemoryLimitError, naming_remedies
 from jaxretro.progress import progress_bar
 from jaxretro.settings import parse
 from jaxretro.simulator import Simulator
@@ -62,11 +64,21 @@ def train(
             With one, SIGTERM and Ctrl-C save before they exit.
     """
     cache_compilations()
-    plan = make_plan(sim, data, _for_folder(as_config(config), None if out is None else Path(out)), validation)
-    context = nullcontext() if out is None else RunFolder(Path(out), plan.config, sim, plan.sim, data)
+    config = _for_folder(as_config(config), None if out is None else Path(out))
+    _require_readable_batch(sim, validation or [], config.batch)
+    plan = make_plan(sim, data, config, validation)
+    context = nullcontext() if out is None else RunFolder(Path(out), plan.config, sim, plan.sim, data, validation)
     with context as folder, naming_remedies(_REMEDIES):
         # From the host, so that the result is tied to no mesh.
         return jax.device_put(_train(plan, folder))
+
+
+def _require_readable_batch(sim: Simulator, validation: Sequence[Trajectory], batch: int) -> None:
+    """Validation batches are read before any memory is planned."""
+    for trajectory in validation[:1]:
+        frame = 4 * math.prod(sim.binding.grid or trajectory.grid) * (len(sim.names) or trajectory.shape[-1])
+        if (size := batch // jax.process_count() * sim.window_length * frame) > psutil.virtual_memory().total:
+            raise MemoryLimitError(f"a batch of {batch:,} windows takes {size / 1e9:,.0f} GB on the host; lower batch")
 
 
 def _for_folder(config: TrainConfig, out: Path | None) -> TrainConfig:
@@ -81,6 +93,8 @@ def _for_folder(config: TrainConfig, out: Path | None) -> TrainConfig:
 
 def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     config, done = plan.config, folder.step if folder else 0
+    if folder:
+        folder.require_same_run()
     if folder and done:
         sim = folder.load_latest()
         log.info("%s has done %d of %d steps", folder.path, done, config.steps)

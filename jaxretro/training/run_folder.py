@@ -1,14 +1,14 @@
 """A run folder: its settings, a line of metrics for each step, and checkpoints to resume from."""
 
 import dataclasses
-import itertools
 import json
+import logging
 import math
 import os
 import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,24 +17,34 @@ import numpy as np
 
 from jaxretro import checkpoint
 from jaxretro.errors import InputError
-from jaxretro.files import PARTIAL_PREFIX, require_free, staged
+from jaxretro.files import folder_for, remove, require_free, require_place, staged, unused
+from jaxretro.partials import PREFIX, contents
 from jaxretro.settings import read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig
+from jaxretro.training.data_checksums import checksum_data
 from jaxretro.training.hosts import decided_by_first, is_first
 from jaxretro.training.trackers import Tracker, open_trackers
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import Arrays, checksum, named_arrays, parameter_groups
+
+log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
+_OTHER = {
+    "start_checksum": _OTHER_START,
+    "data_checksum": "it was given other data",
+    "train_checksum": "it was given other data",
+    "validation_checksum": "it was validated on other data",
+}
 # These change no result, so a run may resume with other values. Checksums stand in for the paths.
 _FREE_SETTINGS = {*MEMORY_SETTINGS, "memory_gb", "cache"}
 _FREE_SETTINGS |= {"checkpoint", "autoencoder", "data", "keep", "save_every", "tensorboard", "wandb"}
-_FREE_SETTINGS |= {"validate_every", "validation_batches"}
+_FREE_SETTINGS |= {"validate_every", "unreadable_frames"}
 _FREE_SETTINGS |= {"rollout_every", "rollout_trajectories", "rollout_steps", "rollout_members"}
 # What runs did before a setting existed.
 _UNRECORDED = unparse(TrainConfig(augment="none"))
@@ -55,12 +65,19 @@ class RunFolder:
     """
 
     def __init__(
-        self, path: Path, config: TrainConfig, given: Simulator, adapted: Simulator, data: Sequence[Trajectory]
+        self,
+        path: Path,
+        config: TrainConfig,
+        given: Simulator,
+        adapted: Simulator,
+        data: Sequence[Trajectory],
+        validation: Sequence[Trajectory] | None = None,
     ) -> None:
         self.path, self.config, self.start = path, config, adapted
         self._brought_scales = bool(given.binding.channels)
         checksums = {"start_checksum": _checksum_weights(given), "data_checksum": _checksum_data(data)}
         self.record = unparse(config) | checksums
+        self._splits = {"train": data} | ({"validation": validation} if validation else {})
         #: Of the latest checkpoint, which may still be being written.
         self.step = 0
         self._lock = filelock.FileLock(path / _LOCK, blocking=False)
@@ -69,20 +86,14 @@ class RunFolder:
         self._validation_losses: dict[int, float] = {}
         self._trackers: list[Tracker] = []
         self._open = ExitStack()
-        self._is_new = False
 
     def __enter__(self) -> Self:
         self.step = decided_by_first(self._claim)
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        try:
-            self._writer.shutdown()
-            self._open.__exit__(*failure)
-        finally:
-            self._lock.release()
-        if self._is_new and not any(entry.name != _LOCK for entry in self.path.iterdir()):
-            shutil.rmtree(self.path)  # a run that was refused leaves nothing
+        self._writer.shutdown()
+        self._open.__exit__(*failure)
 
     @property
     def latest(self) -> Path:
@@ -93,14 +104,18 @@ class RunFolder:
         earlier = read_metrics(self.path, self.step)
         self._validation_losses = validation_losses(earlier)
         if is_first():
-            for partial in [*self.path.glob(f"{PARTIAL_PREFIX}*"), *self.latest.parent.glob(f"{PARTIAL_PREFIX}*")]:
+            for partial in self.latest.parent.glob(f"{PREFIX}*"):  # whichever machine left it
                 shutil.rmtree(partial)
+            for step, folder in checkpoint.step_folders(self.path).items():
+                if step > self.step:
+                    kept = folder.rename(unused(folder.with_name(f"{step}-damaged")))
+                    log.warning("Going on from step %d, since a later checkpoint is damaged: %s", self.step, kept)
             write_yaml(
                 self.path / "config.yaml", self.record | {"chosen_precision": sim.precision, "planned": dict(planned)}
             )
             with (self.path / METRICS).open("a+b") as file:
                 file.seek(0)
-                file.truncate(sum(len(file.readline()) for _ in range(self.step)))
+                file.truncate(sum(len(file.readline()) for _ in earlier))
             self._prune()
             if self.step < self.config.steps:
                 self._trackers = open_trackers(self.config, self.path, self.record, self.step, self._open)
@@ -130,26 +145,40 @@ class RunFolder:
             writing.result()
 
     def read_moments(self, like: Arrays) -> Arrays:
-        return checkpoint.read_arrays(self.latest / "optimizer", like)
+        return checkpoint.read_arrays(self.latest / checkpoint.OPTIMIZER, like)
 
     def _claim(self) -> int:
-        entries = [entry.name for entry in self.path.glob("*") if not entry.name.startswith((_LOCK, PARTIAL_PREFIX))]
-        if (self.path.is_file() or entries) and "start_checksum" not in read_record(self.path):
+        require_place(self.path)
+        is_used = self.path.is_file() or (self.path.exists() and contents(self.path) not in ([], [self.path / _LOCK]))
+        if is_used and "start_checksum" not in read_record(self.path):
             require_free(self.path)
-        self._is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"another process is training in {self.path}") from None
-        return max(checkpoint.saved_steps(self.path), default=0)
+        with ExitStack() as claimed:
+            claimed.enter_context(folder_for(self.path))
+            try:
+                claimed.enter_context(self._lock)
+            except filelock.Timeout:
+                raise InputError(f"another process is training in {self.path}") from None
+            claimed.callback(self._leave_nothing_if_refused)
+            step = self._latest_whole_step()
+            self._open = claimed.pop_all()
+        return step
+
+    def _latest_whole_step(self) -> int:
+        folders = sorted(checkpoint.step_folders(self.path).items(), reverse=True)
+        whole = (step for step, folder in folders if checkpoint.is_whole(folder, step < self.config.steps))
+        # If none can be read, the cause may lie elsewhere: opening the latest will tell it, and the run stays as it is.
+        return next(whole, 0) or max(checkpoint.saved_steps(self.path), default=0)
+
+    def _leave_nothing_if_refused(self) -> None:
+        if contents(self.path) == [self.path / _LOCK]:
+            (self.path / _LOCK).unlink()
 
     def _write(self, snapshot: Snapshot, folder: Path) -> None:
         with (self.path / METRICS).open("ab") as file:
             os.fsync(file.fileno())  # after a power cut too, the log reaches as far as the checkpoints
         with staged(folder) as draft:
             checkpoint.write_simulator(snapshot.sim, draft)
-            checkpoint.write_arrays(draft / "optimizer", snapshot.moments)
+            checkpoint.write_arrays(draft / checkpoint.OPTIMIZER, snapshot.moments)
         self._prune()
 
     def _prune(self) -> None:
@@ -161,27 +190,38 @@ class RunFolder:
             with staged(self.path / checkpoint.BEST) as draft:
                 draft.write_text(f"{checkpoint.CHECKPOINTS}/{best}\n", encoding="utf-8")
         for step in set(steps[: -self.config.keep]) - {best}:
-            # Renamed first, so that no half-removed folder passes for a checkpoint.
-            shutil.rmtree(self.latest.with_name(str(step)).rename(self.latest.with_name(f"{PARTIAL_PREFIX}{step}")))
+            remove(self.latest.with_name(str(step)), checkpoint.PARTS)
+
+    def require_same_run(self) -> None:
+        """Completes the record with the data's checksums, and refuses a folder whose checkpoints are another run's."""
+        stored = read_record(self.path) if checkpoint.step_folders(self.path) else {}
+        unreadable = self.record["unreadable_frames"] = {}
+        for split, data in self._splits.items():
+            earlier = stored.get("unreadable_frames", {}).get(split, [])
+            self.record[f"{split}_checksum"], unreadable[split] = checksum_data(data, earlier)
+        # Validation losses choose the best checkpoint, so all must be of the same windows.
+        free = _FREE_SETTINGS | (set() if (self.path / checkpoint.BEST).exists() else {"validation_batches"})
+        if self.record.get("family"):  # the settings decide such a start, but for last bits that depend on the compiler
+            free.add("start_checksum")
+        differences = [
+            _OTHER.get(key, f"its {key} is {stored.get(key)}, not {value}")
+            for key, value in ({"validation_checksum": None} | self.record).items()
+            if key not in free and stored.get(key, value) != value
+        ]
+        if differences:
+            raise self._another_run("; ".join(dict.fromkeys(differences)))
 
     def load_latest(self) -> Simulator:
-        """The simulator to resume from, if the folder's run is the one that was asked for."""
-        stored = read_record(self.path)
-        other = {"start_checksum": _OTHER_START, "data_checksum": "it was given other data"}
-        differences = [
-            other.get(key, f"its {key} is {stored.get(key)}, not {value}")
-            for key, value in self.record.items()
-            if key not in _FREE_SETTINGS and stored.get(key, value) != value
-        ]
-        if not differences:
-            sim = checkpoint.load_on_host(self.latest, like=None if self.start.family else self.start)
-            start = self.start.with_precision(sim.precision)
-            if not self._brought_scales:  # the run took them from the data when it began, and goes on with those
-                start.binding = dataclasses.replace(sim.binding, time_stride=start.time_stride)
-            if checkpoint.describe(sim) == checkpoint.describe(start):
-                return sim
-        reasons = "; ".join(differences or [_OTHER_START])
-        raise InputError(f"{self.path} holds another run: {reasons}. Choose a new folder")
+        sim = checkpoint.load_on_host(self.latest, like=None if checkpoint.family_of(self.start) else self.start)
+        start = self.start.with_precision(sim.precision)
+        if not self._brought_scales:  # the run took them from the data when it began, and goes on with those
+            start.binding = dataclasses.replace(sim.binding, time_stride=start.time_stride)
+        if checkpoint.describe(sim) != checkpoint.describe(start) or _checksum_frozen(sim) != _checksum_frozen(start):
+            raise self._another_run(_OTHER_START)
+        return sim
+
+    def _another_run(self, reasons: str) -> InputError:
+        return InputError(f"{self.path} holds another run: {reasons}. Choose a new folder")
 
 
 def read_record(run: Path) -> dict[str, Any]:
@@ -190,11 +230,14 @@ def read_record(run: Path) -> dict[str, Any]:
 
 
 def read_metrics(run: Path, steps: int) -> list[Line]:
-    """The first lines. Those past the latest checkpoint may be unfinished."""
-    if not steps:
-        return []
-    with (run / METRICS).open("rb") as file:
-        return [json.loads(line) for line in itertools.islice(file, steps)]
+    """The lines up to a step, or as far as they are whole."""
+    lines = []
+    with suppress(FileNotFoundError, ValueError), (run / METRICS).open("rb") as file:
+        for text in file:
+            if not text.endswith(b"\n") or (line := json.loads(text))["step"] > steps:
+                break
+            lines.append(line)
+    return lines
 
 
 def validation_losses(lines: Sequence[Line]) -> dict[int, float]:
@@ -211,7 +254,12 @@ def _checksum_weights(sim: Simulator) -> str:
     return checksum(np.asarray(array) > 0 if groups.get(name) == "new" else array for name, array in arrays)
 
 
+def _checksum_frozen(sim: Simulator) -> str:
+    groups = parameter_groups(sim)
+    return checksum(array for name, array in named_arrays(sim).items() if groups.get(name) == "frozen")
+
+
 def _checksum_data(data: Sequence[Trajectory]) -> str:
-    """Of the trajectories' shapes and two frames: enough to tell datasets apart, wherever they are moved."""
+    """Of the trajectories' shapes and two frames: all that the runs of release 0.4 and before know of their data."""
     shapes = np.array([length for trajectory in data for length in trajectory.shape], np.int64)
     return checksum([shapes, data[0][-1:].fields, data[-1][-1:].fields])

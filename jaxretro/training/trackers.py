@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxretro.extras import import_extra
+from jaxretro.files import staged
 from jaxretro.training.config import TrainConfig
 
 Tracker = Callable[[Mapping[str, float]], None]
@@ -42,7 +43,8 @@ def _tensorboard(run: Path, done: int, stack: ExitStack) -> Tracker:
 def _wandb(project: str, run: Path, record: dict[str, Any], stack: ExitStack) -> Tracker:
     identity = run / "wandb_id"
     if not identity.is_file():
-        identity.write_text(uuid.uuid4().hex, encoding="utf-8")
+        with staged(identity) as draft:
+            draft.write_text(uuid.uuid4().hex, encoding="utf-8")
     options = {"id": identity.read_text(encoding="utf-8"), "resume": "allow", "name": run.resolve().name}
     tracked = stack.enter_context(import_extra("wandb").init(project=project, dir=run, config=record, **options))
     tracked.define_metric("*", step_metric="step")  # its own counter cannot go back after a resume
