@@ -1,5 +1,6 @@
-"""What ties a network to a dataset: its fields, their scales and the time stride."""
+"""What ties a network to a dataset: its fields, their scales and the time between frames."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxretro.averaging import Resampling
+from jaxretro.clock import agree
 from jaxretro.errors import InputError, listing
 from jaxretro.settings import settings
 from jaxretro.trajectory import Trajectory
@@ -49,6 +51,8 @@ class Binding:
 
     A foundation model has no channels until it meets data. Finer data is brought down to `grid`, if there is one.
     A raw checkpoint, which knows no names or scales, takes bare arrays `by_position`.
+
+    `interval` is the time between the frames that `time_stride` counts. Training fills it in, unless it is `any`.
     """
 
     channels: tuple[Channel, ...] = ()
@@ -57,6 +61,26 @@ class Binding:
     grid: tuple[PositiveInt, ...] | None = None
     resampling: Resampling = "average"
     by_position: bool = False
+    interval: PositiveFloat | Literal["any"] | None = None
+
+    @property
+    def step(self) -> float | None:
+        """The time that one step covers, if that is fixed."""
+        return None if self.interval is None or self.interval == "any" else self.interval * self.time_stride
+
+    def paced(self, trajectory: Trajectory) -> "Binding":
+        """With the time stride at which the trajectory's frames are one step apart."""
+        step, interval = self.step, trajectory.interval
+        if step is None or interval is None or agree(self.time_stride * interval, step):
+            return self
+        stride = round(step / interval)
+        if not agree(stride * interval, step):
+            raise InputError(
+                f"{trajectory.source} has frames {interval:.4g} apart, but this simulator takes steps of {step:.4g}, "
+                "which is no whole multiple of that. If the data's times are right, train it for them with "
+                "interval=data, or for all with interval=any; in Python, from sim.with_interval(None) or ('any')"
+            )
+        return dataclasses.replace(self, time_stride=stride, interval=step / stride)
 
     @property
     def names(self) -> tuple[str, ...]:

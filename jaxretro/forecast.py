@@ -68,6 +68,8 @@ def stream(
     added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's domain.
     """
     forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations)
+    if members not in (None, forecast.members):
+        raise InputError(f"there are {forecast.members} perturbations for {members} members")
     if chunk is not None:
         _require_count("chunk", chunk)
     forecast, chunk = fitted(forecast, steps, memory_gb, streamed=True, chunk=chunk)
@@ -99,7 +101,7 @@ def prepare(
         members = 1 if noise is None else sim.members_in(noise)
     _require_count("steps", steps)
     _require_count("members", members)
-    if members > 1 and not sim.is_probabilistic:
+    if members > 1 and not sim.is_probabilistic and perturbations is None:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
     if noise is not None:
         _check_noise(sim, noise, members, count_calls(sim, steps), has_key=key is not None)

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from jaxretro import checkpoint
 from jaxretro.data.audit import audit
-from jaxretro.data.statistics import FILE
-from jaxretro.data.well import WellDataset, find_splits, open_well
+from jaxretro.data.statistics import FILE, read_statistics
+from jaxretro.data.well import WellDataset, find_splits, open_well, unused_folders
 from jaxretro.errors import InputError, by, listing
 from jaxretro.settings import read_yaml
 from jaxretro.training.run_folder import count_skipped, read_metrics, validation_losses
@@ -31,11 +32,20 @@ def inspect_path(path: Path, with_audit: bool) -> Iterator[str]:
     splits = {split: open_well(path, split) for split in find_splits(path)} or {"train": open_well(path)}
     for split, data in splits.items():
         yield from _describe_data(split, data)
+    yield from (f"Left out, as it is no split: {folder}" for folder in unused_folders(path))
+    count, problems = 0, _check_statistics(next(iter(splits.values())))
+    for count, problem in enumerate(chain(problems, audit(splits) if with_audit else ()), 1):  # noqa: B007
+        yield Problem(f"Problem: {problem}")
     if with_audit:
-        count = 0
-        for count, problem in enumerate(audit(splits), 1):  # noqa: B007
-            yield Problem(f"Problem: {problem}")
         yield f"Audit: {count or 'no'} problem{'' if count == 1 else 's'} found"
+
+
+def _check_statistics(data: WellDataset) -> Iterator[str]:
+    if (path := data.origin.root / FILE).is_file():
+        try:
+            read_statistics(path, data.origin.fields)
+        except InputError as error:
+            yield str(error)
 
 
 def _describe_checkpoint(folder: Path) -> Iterator[str]:
@@ -51,6 +61,7 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
     yield f"  Fields: {fields if binding.channels else unbound}"
     yield f"  Constant fields: {listing(binding.of_constants.names, _ALL)}"
     yield f"  Time stride: {binding.time_stride}" + (f"; grid: {by(binding.grid)}" if binding.grid else "")
+    yield f"  Interval between frames: {binding.interval or 'not recorded'}"
     if description.family:
         sim = checkpoint.described(description, folder)
         yield f"  Frames given: {sim.history_length}"
@@ -72,9 +83,12 @@ def _describe_data(split: str, data: WellDataset) -> Iterator[str]:
     frames = lengths[0] if len(lengths) == 1 else f"{lengths[0]} to {lengths[-1]}"
     yield f"{data.name}, {split}: {len(data)} trajectories of {frames} frames, in {len(data.files)} files"
     yield f"  Grid: {by(data.grid)}"
+    intervals = sorted(filter(None, (trajectory.interval for trajectory in data)))
+    extremes = dict.fromkeys(f"{interval:.4g}" for interval in intervals[:1] + intervals[-1:])
+    yield f"  Interval between frames: {' to '.join(extremes) or 'unknown'}"
     yield f"  Fields: {listing(data.names, _ALL)}"
     yield f"  Constant fields: {listing(data.constant_names, _ALL)}; scalars: {listing(data.files[0].scalars, _ALL)}"
-    for boundaries in dict.fromkeys(file.boundaries for file in data.files):
+    for boundaries in dict.fromkeys(each for file in data.files for each in file.boundaries):
         ends = ("/".join(dict.fromkeys(end.name.lower() for end in pair)) for pair in boundaries)
         yield f"  Boundaries: {listing(map(' '.join, zip(data.files[0].coordinates, ends, strict=True)))}"
     yield f"  Statistics: {FILE if (data.origin.root / FILE).is_file() else 'computed when needed'}"

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -107,8 +107,12 @@ class Simulator(Precise):
         return self.binding.denormalise(frames)
 
     def bind(self, trajectory: Trajectory) -> "Simulator":
-        """The simulator that forecasts data like this: itself, unless it is a foundation model with no channels yet."""
-        return self
+        """The simulator that forecasts data like this: itself, unless the frames are closer than it was trained on.
+
+        A foundation model also takes its channels here.
+        """
+        binding = self.binding.paced(trajectory)
+        return self if binding is self.binding else self.tied(Tie(binding, self.history_length))
 
     @property
     def tie(self) -> Tie:
@@ -231,6 +235,11 @@ class Simulator(Precise):
     def check(self, trajectory: Trajectory, frames: int) -> PyTree:
         """Refuses a trajectory that does not suit us or is too short to give `frames`; else gives its conditions."""
         self.binding.locate(trajectory)
+        if (stride := self.binding.paced(trajectory).time_stride) != self.time_stride:
+            raise InputError(
+                f"{trajectory.source} has frames {trajectory.interval:.4g} apart, and so needs a time stride of "
+                f"{stride}, but the simulator is bound to data that needs {self.time_stride}; take each on its own"
+            )
         conditions = self.conditions(self.binding.regrid(trajectory))
         if len(trajectory) < self.span(frames):
             raise InputError(
@@ -242,21 +251,30 @@ class Simulator(Precise):
     def observe(self, trajectory: Trajectory, frames: int) -> Observation:
         """Reads the last `frames` frames at our time stride."""
         conditions = self.check(trajectory, frames)
+        if gaps := trajectory.gaps(range(len(trajectory))[-self.span(frames) :]):
+            raise InputError(f"{trajectory.source} has a gap in the history: {gaps[-1]}; start at another frame")
         fields: Any = self.binding.select(trajectory[-self.span(frames) :: self.time_stride])
         return Observation(fields, conditions)
 
     def targets(self, trajectory: Trajectory, start: int, steps: int) -> Float[Array, "steps *space channel"]:
         """The true frames that a forecast of `steps` from `trajectory[:start]` predicts."""
-        stop = start + steps * self.time_stride
+        sim = self.bind(trajectory)
+        stop = start + steps * sim.time_stride
         if start < 1 or steps < 1:
             raise InputError(f"start and steps must be at least 1; got {start} and {steps}")
         if stop > len(trajectory):
             raise InputError(
                 f"{trajectory.source} has {len(trajectory)} frames, but {steps} steps from start={start} "
-                f"at a time stride of {self.time_stride} need {stop}"
+                f"at a time stride of {sim.time_stride} need {stop}"
             )
-        frames = trajectory[start - 1 + self.time_stride : stop : self.time_stride]
-        return jnp.asarray(self.bind(trajectory).binding.select(frames))
+        if gaps := trajectory.gaps(range(start - 1, stop)):
+            raise InputError(f"{trajectory.source} has a gap within {steps} steps from start={start}: {gaps[0]}")
+        return jnp.asarray(sim.binding.select(trajectory[start - 1 + sim.time_stride : stop : sim.time_stride]))
+
+    def with_interval(self, interval: float | Literal["any"] | None) -> Self:
+        """A copy for frames this far apart; or for `any`; or with None, for those that it is next trained on."""
+        binding = parse(Binding, vars(self.binding) | {"interval": interval}, "with_interval")
+        return self.tied(Tie(binding, self.history_length))
 
     def with_limits(self, **limits: Any) -> Self:
         """A copy that gives the same results in less memory: with `member_chunk`, `frame_chunk` or `remat="blocks"`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxretro.backbones import DiffusionConfig, as_denoiser, build
+from jaxretro.backbones import DiffusionConfig, as_denoiser
 from jaxretro.compilation import cache_compilations
 from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.well import open_well
@@ -20,6 +20,7 @@ from jaxretro.settings import parse, read_yaml, unparse, write_yaml
 from jaxretro.simulator import Simulator
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig, matched_finetuning
 from jaxretro.training.loop import train
+from jaxretro.training.scratch import new_model
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ class Stages:
         config: TrainConfig,
         autoencoder: Simulator | None = None,
     ) -> Simulator:
-        return self._train(run, build(family, model, self.data, jax.random.key(config.seed), autoencoder), config)
+        sim = new_model(run, family, model, self.data, jax.random.key(config.seed), autoencoder)
+        return self._train(run, sim, config)
 
     def retrofitted(self, run: Path, base: Simulator, config: TrainConfig) -> Simulator:
         return self._train(run, retrofit(base, key=jax.random.key(config.seed)), config)

@@ -10,9 +10,10 @@ from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxretro.averaging import RESAMPLERS, Resampling
+from jaxretro.clock import Clock
 from jaxretro.errors import InputError, by, listing
 
 
@@ -117,7 +118,7 @@ class _Averaged(Stored):
 class Trajectory:
     """Consecutive frames of one simulation, in physical units. Slicing is along time.
 
-    Under `jit`, `vmap` and `grad` the arrays and scalars are traced; names and boundaries are static.
+    Under `jit`, `vmap` and `grad` the arrays and scalars are traced; names, boundaries and `interval` are static.
 
     Args:
         fields: `(time, *space, channel)`, with one to three space axes.
@@ -127,7 +128,7 @@ class Trajectory:
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
         varying_scalars: `(time,)` series by name.
-        time: `(time,)`, the time of each frame.
+        time: `(time,)`, the time of each frame. Without it, frames are taken to be as far apart as a model expects.
         coordinates: the grid points of each space axis, by the axis's name.
         dataset: the name of the dataset, by which a Walrus checkpoint chooses its field transforms.
         source: where the frames come from, for messages.
@@ -164,7 +165,6 @@ class Trajectory:
         self.boundaries = None if boundaries is None else _parse_boundaries(boundaries, len(self.grid))
         self.scalars = {name: _as_float32(value) for name, value in (scalars or {}).items()}
         self.varying_scalars = {name: _as_float32(series) for name, series in (varying_scalars or {}).items()}
-        self.time = None if time is None else _as_float32(time)
         if not isinstance(coordinates, Mapping | None):
             raise InputError("coordinates must give each axis's points by its name, such as {'x': x, 'y': y}")
         self.coordinates = dict(coordinates or {})
@@ -172,9 +172,49 @@ class Trajectory:
         self.source = source
         if several := [name for name, value in self.scalars.items() if value.shape != ()]:
             raise InputError(f"scalars must be single numbers, unlike {listing(several)}")
-        for name, series in [("time", self.time), *self.varying_scalars.items()]:
-            if series is not None and series.shape != (len(self),):
-                raise InputError(f"{name} has shape {series.shape}, but there are {len(self)} frames")
+        for name, series in [("time", time), *self.varying_scalars.items()]:
+            if series is not None and np.shape(series) != (len(self),):
+                raise InputError(f"{name} has shape {np.shape(series)}, but there are {len(self)} frames")
+        self.time = time
+
+    @property
+    def time(self) -> Any:
+        """In float64, unless it was given in float32."""
+        return self._time
+
+    @time.setter
+    def time(self, time: Any) -> None:
+        self._time, self._clock = time, Clock(np.zeros(len(self)), None)
+        if time is not None and not isinstance(time, jax.core.Tracer):
+            self._time = np.asarray(time, np.float32 if np.asarray(time).dtype == np.float32 else np.float64)
+            self._clock = Clock.of(self._time)
+
+    @property
+    def interval(self) -> float | None:
+        """The usual time from one frame to the next, if the times tell it."""
+        return self._clock.interval
+
+    @property
+    def stretches(self) -> list[range]:
+        """The frames between one gap or uneven step and the next."""
+        return self._clock.stretches
+
+    def stretch_at(self, frame: int) -> range:
+        return next(stretch for stretch in self.stretches if frame in stretch)
+
+    def gaps(self, frames: range | None = None) -> list[str]:
+        """Describes each gap or uneven step among these frames."""
+        return [self._clock.describe_gap(gap) for gap in self._clock.gaps if frames is None or gap in frames[1:]]
+
+    def times_from(self, start: int, frames: Int[np.ndarray, " frame"]) -> Float[np.ndarray, " frame"]:
+        """The times that a forecast from `self[:start]` reaches at these frames; without an interval, their numbers.
+
+        They are the data's as far as that goes on evenly.
+        """
+        if self.interval is None:
+            return frames.astype(np.float64)
+        inside = np.minimum(frames, self.stretch_at(start - 1)[-1])
+        return np.asarray(self.time, np.float64)[inside] + (frames - inside) * self.interval
 
     @property
     def fields(self) -> Float[np.ndarray | Array, "time *space channel"]:
@@ -206,7 +246,7 @@ class Trajectory:
             raise TypeError(f"a Trajectory takes a forward slice of time, such as [2:6]; got {frames!r}")
         part = copy.copy(self)
         part._fields = self._fields[frames]
-        part.time = None if self.time is None else self.time[frames]
+        part._time, part._clock = None if self.time is None else self.time[frames], self._clock[frames]
         part.varying_scalars = {name: series[frames] for name, series in self.varying_scalars.items()}
         return part
 
@@ -247,14 +287,14 @@ class Trajectory:
         # JAX would sort a dict's keys, and the order of scalars and axes has meaning.
         tables = (self.scalars, self.varying_scalars, self.coordinates)
         arrays = (self.fields, self.constant_fields, self.time, *(tuple(table.values()) for table in tables))
-        static = (self.names, self.constant_names, self.boundaries, self.dataset)
+        static = (self.names, self.constant_names, self.boundaries, self.dataset, self._clock)
         return arrays, (*static, *(tuple(table) for table in tables))
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
         self = object.__new__(cls)
-        self._fields, self._constant_fields, self.time, *values = arrays
-        self.names, self.constant_names, self.boundaries, self.dataset, *keys = static
+        self._fields, self._constant_fields, self._time, *values = arrays
+        self.names, self.constant_names, self.boundaries, self.dataset, self._clock, *keys = static
         self.scalars, self.varying_scalars, self.coordinates = (
             dict(zip(*table, strict=True)) for table in zip(keys, values, strict=True)
         )

@@ -73,9 +73,7 @@ def test_miniature_datasets_read_as_recorded(name):
             np.testing.assert_array_equal(list(got.scalars.values()), want.get("constant_scalars", []))
             np.testing.assert_array_equal(got.boundaries, want["boundary_conditions"])
             times = np.concatenate([want["input_time_grid"], want["output_time_grid"]])
-            # Upstream keeps float64 times as they are, and we read them as float32.
-            rounding = 0 if times.dtype == np.float32 else np.spacing(got.time[-1])
-            np.testing.assert_allclose(got.time - got.time[0], times, rtol=0, atol=rounding)
+            np.testing.assert_array_equal(got.time - got.time[0], times)
 
 
 def assert_reads_as_the_well(path):

@@ -43,6 +43,11 @@ def family_config(family: str, values: Mapping[str, Any]) -> Any:
     return parse(FAMILIES[family][1], values, "model")
 
 
+def scratch_defaults(family: str) -> dict[str, Any]:
+    """The settings in which a new model differs from a config that lacks them, as a converted one does."""
+    return getattr(FAMILIES[family][0], "from_scratch", {}) if family in list(FAMILIES) else {}
+
+
 def build(
     family: str,
     values: Mapping[str, Any],
@@ -51,7 +56,7 @@ def build(
     autoencoder: Simulator | None = None,
 ) -> Simulator:
     """An untrained simulator with these settings, for this data. A Lola may take a trained `autoencoder`."""
-    config, cls = family_config(family, values), FAMILIES[family][0]
+    config, cls = family_config(family, merged(scratch_defaults(family), values)), FAMILIES[family][0]
     if autoencoder is None:
         return cls.for_data(config, data, key)
     if not issubclass(cls, Lola):

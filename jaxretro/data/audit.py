@@ -4,9 +4,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from statistics import median_low
 
 import numpy as np
 
+from jaxretro.clock import agree
 from jaxretro.data.spans import frames_per_read
 from jaxretro.errors import InputError, listing
 from jaxretro.progress import progress_bar
@@ -14,10 +16,12 @@ from jaxretro.trajectory import Trajectory
 
 
 def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:
-    """A line for each trajectory with non-finite values, with repeated frames, or with frames from another split."""
+    """A line for each trajectory with non-finite values, repeated frames, odd times or frames from another split."""
     # Trajectories may share their start or come to the same rest, so only later steps that change something count.
     owners: dict[bytes, tuple[str, str]] = {}
     trajectories = [(split, trajectory) for split, data in splits.items() for trajectory in data]
+    yield from _odd_times([trajectory for _, trajectory in trajectories])
+    yield from _odd_names([trajectory for _, trajectory in trajectories])
     with progress_bar() as progress:
         for split, trajectory in progress.track(trajectories, description="auditing"):
             digests, problems = _digests(trajectory)
@@ -31,6 +35,27 @@ def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:
                 if other != split:
                     how = "is a copy of" if count == len(steps) else f"shares {count} steps with"
                     yield f"{trajectory.source} ({split}) {how} {source} ({other})"
+
+
+def _odd_times(data: Sequence[Trajectory]) -> Iterator[str]:
+    usual = median_low([each.interval for each in data if each.interval] or [0])
+    for each in data:
+        if each.interval is None and each.time is not None and len(each) > 1:
+            yield f"{each.source}: the times do not rise from frame to frame, so its interval and gaps are unknown"
+        elif each.interval and not agree(each.interval, usual):
+            yield f"{each.source}: the interval between frames is {each.interval:.4g}, and elsewhere {usual:.4g}"
+        if gaps := each.gaps():
+            yield f"{each.source} has gaps or uneven steps in time: {listing(gaps, 4)}"
+
+
+def _odd_names(data: Sequence[Trajectory]) -> Iterator[str]:
+    def names(each: Trajectory) -> frozenset[str]:
+        return frozenset([*(each.names or ()), *(each.constant_names or ()), *each.scalars, *each.varying_scalars])
+
+    kinds = {names(each): each for each in reversed(data)}
+    for own, each in kinds.items():
+        for other in (other for other in kinds if other - own):
+            yield f"{each.source} lacks {listing(sorted(other - own))}, which {kinds[other].source} has"
 
 
 def _digests(trajectory: Trajectory) -> tuple[list[bytes], list[str]]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Self
@@ -10,7 +10,8 @@ from typing import IO, Any, Self
 import h5py
 import numpy as np
 
-from jaxretro.data.well_file import Field, WellFile, open_hdf5
+from jaxretro.data.hdf5 import open_hdf5
+from jaxretro.data.well_file import Field, WellFile
 from jaxretro.errors import InputError
 from jaxretro.trajectory import Stored
 
@@ -28,10 +29,8 @@ class Opener:
         return Opener, ()  # another process opens the files for itself
 
 
-def _open_fields(path: Path) -> dict[str, h5py.Dataset]:
-    file = open_hdf5(path)
-    groups = [f"t{order}_fields" for order in range(3)]
-    return {f"{group}/{name}": dataset for group in groups for name, dataset in file.get(group, {}).items()}
+def _open_fields(path: Path) -> Callable[[str], h5py.Dataset]:
+    return functools.cache(open_hdf5(path).__getitem__)
 
 
 @dataclass(frozen=True)
@@ -98,11 +97,11 @@ class StoredFields(Stored):
         index: tuple[int | slice, ...] = (self.trajectory,) if field.sample_varying else ()
         if field.time_varying:
             index += (slice(frames[0], frames[-1] + 1, frames.step),)
-        return np.asarray(self.opener.fields(self.file.path)[field.key][index])
+        return np.asarray(self.opener.fields(self.file.path)(field.key)[index])
 
     def _directly(self, file: Any, field: Field, frames: Sequence[int], values: np.ndarray) -> None:
         """h5py has one lock for all threads, and The Well's fields need none of its decoding."""
-        first = self.trajectory * field.sample_varying * (self.file.frames if field.time_varying else 1)
+        first = self.trajectory * field.sample_varying * field.frames
         for frame, target in zip(frames, values, strict=True):
             file.seek((field.offset or 0) + (first + frame) * target.nbytes)
             if file.readinto(target.data) != target.nbytes:

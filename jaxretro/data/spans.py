@@ -16,11 +16,16 @@ def frames_per_read(trajectory: Trajectory) -> int:
 
 
 class Spans:
-    """Every run of `length` frames, in order. Each trajectory must hold at least one."""
+    """Every run of `length` frames, in order, but for those that cross a gap in time."""
 
     def __init__(self, trajectories: Sequence[Trajectory], length: int) -> None:
-        self.trajectories, self.length = trajectories, length
-        self.offsets = np.cumsum([0, *(len(trajectory) - length + 1 for trajectory in trajectories)])
+        self.length = length
+        self._stretches = [
+            (each, frames) for each in trajectories for frames in each.stretches if len(frames) >= length
+        ]
+        #: Those that hold a run.
+        self.trajectories = list(dict.fromkeys(trajectory for trajectory, _ in self._stretches))
+        self.offsets = np.cumsum([0, *(len(frames) - length + 1 for _, frames in self._stretches)])
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -32,4 +37,5 @@ class Spans:
     def locate(self, index: int) -> tuple[Trajectory, int]:
         """The trajectory that holds a run, and its first frame."""
         which = int(np.searchsorted(self.offsets, index, side="right")) - 1
-        return self.trajectories[which], int(index - self.offsets[which])
+        trajectory, frames = self._stretches[which]
+        return trajectory, frames[int(index - self.offsets[which])]

@@ -1,39 +1,59 @@
 """A dataset's `stats.yaml`: the scale of each field, and of its change from one frame to the next."""
 
+import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 from jaxtyping import Float
 
 from jaxretro.binding import Binding, Channel
+from jaxretro.clock import common_interval
 from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well_file import Field
 from jaxretro.errors import InputError, listing
-from jaxretro.settings import parse, read_yaml
+from jaxretro.settings import read_yaml
 from jaxretro.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 
 #: Constant fields have no deltas.
 KINDS = ("mean", "std", "rms", "mean_delta", "std_delta", "rms_delta")
 FILE = "stats.yaml"
-_LEAST_SCALE = 1e-4  # The Well's
+_STILL = 1e-4  # what does not vary has no scale of its own, and takes this share of its size
+_ROUNDING = float(np.finfo(np.float32).eps)
 
 
 def read_statistics(path: Path, fields: Sequence[Field]) -> Statistics:
     """Those that the file holds."""
-    stored = read_yaml(path)
+    stored = read_yaml(path) if path.read_bytes().strip() else {}
     statistics: Statistics = {}
-    for kind in (kind for kind in KINDS if isinstance(stored.get(kind), dict)):
+    for kind in (kind for kind in KINDS if stored.get(kind) is not None):
+        if not isinstance(stored[kind], dict):
+            raise InputError(f"{path}: {kind} should hold `field: value` lines")
         statistics[kind] = {}
         for field in (field for field in fields if field.time_varying or not kind.endswith("delta")):
-            values = parse(list[float], np.ravel(stored[kind].get(field.name, [])).tolist(), f"{path}, {kind}")
-            if len(values) not in (0, len(field.channels)):
-                raise InputError(f"{path}: {kind} needs {len(field.channels)} values for {field.name}")
-            statistics[kind] |= dict(zip(field.channels, values, strict=False))
+            if (entry := stored[kind].get(field.name)) not in (None, []):
+                statistics[kind] |= _by_channel(entry, kind, field, path)
     return statistics
+
+
+def _by_channel(entry: Any, kind: str, field: Field, path: Path) -> dict[str, float]:
+    """One number stands for all components, as in The Well's reader."""
+    said, count = f"{path}: the {kind} of {field.name} is {entry}", len(field.channels)
+    try:
+        values = np.broadcast_to(np.array(entry, np.float64).ravel(), count)
+    except (TypeError, ValueError):
+        raise InputError(f"{said}, but must be one number" + f", or {count}" * (count > 1)) from None
+    is_scale = not kind.startswith("mean")
+    if not np.isfinite(values).all() or (is_scale and values.min() < 0):
+        raise InputError(
+            f"{said}, but must be finite{' and not negative' * is_scale}; correct it, or delete it to have it computed"
+        )
+    return dict(zip(field.channels, values.tolist(), strict=True))
 
 
 def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics) -> None:
@@ -101,7 +121,7 @@ def still_valid(statistics: Statistics, measure: Measure) -> Statistics:
 def standardising_binding(
     data: Sequence[Trajectory], *, names: Sequence[str] | None = None, constant_names: Sequence[str] | None = None
 ) -> Binding:
-    """A binding which gives the data's fields and their changes mean 0 and variance 1.
+    """A binding which gives the data's fields and their changes mean 0 and variance 1, at the data's interval.
 
     Args:
         data: the trajectories to take the scales from.
@@ -113,17 +133,27 @@ def standardising_binding(
     constant_names = _chosen("constant_names", constant_names, data[0].constant_names or ())
     statistics = training_statistics(data)
 
-    def channel(name: str, suffixes: dict[str, str]) -> Channel:
-        moments = {}
-        for prefix, suffix in suffixes.items():
-            moments[f"{prefix}mean"] = statistics[f"mean{suffix}"][name]
-            moments[f"{prefix}std"] = max(statistics[f"std{suffix}"][name], _LEAST_SCALE)
-        return Channel(name=name, **moments)  # type: ignore[arg-type]
+    def constant(name: str) -> Channel:
+        mean = statistics["mean"][name]
+        return Channel(name=name, mean=mean, std=usable_scale(statistics["std"][name], abs(mean)))
+
+    def varying(name: str) -> Channel:
+        mean, std, delta_mean, delta_std = (statistics[x][name] for x in ("mean", "std", "mean_delta", "std_delta"))
+        delta_std = usable_scale(delta_std, math.hypot(mean, std), std)
+        return dataclasses.replace(constant(name), delta_mean=delta_mean, delta_std=delta_std)
 
     return Binding(
-        channels=tuple(channel(name, {"": "", "delta_": "_delta"}) for name in names),
-        constants=tuple(channel(name, {"": ""}) for name in constant_names),
+        channels=tuple(map(varying, names)),
+        constants=tuple(map(constant, constant_names)),
+        interval=common_interval(trajectory.interval for trajectory in data),
     )
+
+
+def usable_scale(scale: float, size: float, spread: float = 0.0) -> float:
+    """`scale`, unless it is lost in the rounding of values of this `size`. The result is in their units either way."""
+    if scale > _ROUNDING * size:
+        return scale
+    return max(scale, _STILL * (spread if spread > _ROUNDING * size else size)) or _STILL
 
 
 def _chosen(argument: str, wanted: Sequence[str] | None, present: Sequence[str]) -> Sequence[str]:
@@ -137,15 +167,25 @@ def _chosen(argument: str, wanted: Sequence[str] | None, present: Sequence[str])
 def compute_statistics(data: Sequence[Trajectory], measure: Measure = PLAIN) -> Statistics:
     """Unweighted over points, with the population variance, in one pass of bounded memory."""
     sums: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
+    origins: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
     for suffix, names, values in _pieces(data, measure):
         points = values.reshape(-1, len(names))
+        if not len(points):
+            continue
+        if (suffix, names) not in origins:  # the squares of values far from zero would swamp their variance
+            origins[suffix, names] = np.where(np.abs(points[0]) > 1e3 * points.std(axis=0), points[0], 0)
+        points = points - origins[suffix, names]
         moments = np.stack([np.full(len(names), len(points)), points.sum(axis=0), (points**2).sum(axis=0)])
         sums[suffix, names] = sums.get((suffix, names), 0) + moments
     statistics: Statistics = {kind: {} for kind in KINDS}
     for (suffix, names), (count, total, squares) in sums.items():
         mean, power = total / count, squares / count
-        for kind, values in {"mean": mean, "std": np.sqrt((power - mean**2).clip(0)), "rms": np.sqrt(power)}.items():
+        origin, variance = origins[suffix, names], (power - mean**2).clip(0)
+        mean, power = mean + origin, power + origin * (origin + 2 * mean)
+        for kind, values in {"mean": mean, "std": np.sqrt(variance), "rms": np.sqrt(power.clip(0))}.items():
             statistics[kind + suffix] |= dict(zip(names, values.tolist(), strict=True))
+    for kind in KINDS[3:]:  # lone frames have no changes
+        statistics[kind] = statistics[kind] or dict.fromkeys(data[0].names or (), 0.0)
     return statistics
 
 
@@ -168,8 +208,8 @@ def _pieces(
         size = frames_per_read(trajectory)
         if constants.names:
             yield "", constants.names, constants.transformed(np.asarray(binding.read_constants(trajectory), np.float64))
-        for start in range(0, len(trajectory), size):
-            frames = np.asarray(binding.select(trajectory[start : start + size + stride]), np.float64)
+        for start, stop in ((start, each.stop) for each in trajectory.stretches for start in each[::size]):
+            frames = np.asarray(binding.select(trajectory[start : min(start + size + stride, stop)]), np.float64)
             if binding.takes_logarithms:
                 binding.check_values(frames, trajectory.source)
             frames = binding.transformed(frames)

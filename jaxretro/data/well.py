@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import TypeVar, overload
 
 from jaxretro.data.frames import Opener, StoredFields
 from jaxretro.data.statistics import FILE, completed, is_complete, read_statistics, still_valid
@@ -16,7 +16,11 @@ from jaxretro.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 SPLITS = ("train", "valid", "test")
+#: The split that a folder of each name holds.
+_FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class WellDataset(Sequence[Trajectory]):
         self.origin = WellOrigin(self.name, _dataset_folder(first.path), first.fields)
         self._opener = Opener()
         self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
+        if not self._places:
+            raise InputError(f"{first.path} holds no trajectories: its n_trajectories is 0")
 
     def __len__(self) -> int:
         return len(self._places)
@@ -103,21 +109,21 @@ class WellDataset(Sequence[Trajectory]):
         return f"WellDataset({self.name!r}, trajectories={len(self)}, grid={self.grid}, names={self.names})"
 
     def _trajectory(self, file: WellFile, index: int) -> Trajectory:
-        def stored(fields: tuple[Field, ...], frames: range | None) -> StoredFields:
-            own = {field.key: field for field in file.fields}
-            return StoredFields(self._opener, file, index, tuple(own[field.key] for field in fields), frames)
-
         first = self.files[0]
+        fields = _ordered(*({field.key: field for field in each.fields} for each in (file, first))).values()
+        varying, constant = (tuple(field for field in fields if field.time_varying == kind) for kind in (True, False))
         return Trajectory(
-            stored(self.fields, range(file.frames)),
-            names=self.names,
-            boundaries=file.boundaries,
-            scalars={name: file.scalars[name][index] for name in first.scalars},
-            constant_fields=stored(self.constant_fields, None) if self.constant_fields else None,
-            constant_names=self.constant_names,
-            varying_scalars={name: file.varying_scalars[name][index] for name in first.varying_scalars},
+            StoredFields(self._opener, file, index, varying, range(file.frames)),
+            names=_channels(varying),
+            boundaries=file.boundaries[index],
+            scalars={name: values[index] for name, values in _ordered(file.scalars, first.scalars).items()},
+            constant_fields=StoredFields(self._opener, file, index, constant, None) if constant else None,
+            constant_names=_channels(constant),
+            varying_scalars={
+                name: values[index] for name, values in _ordered(file.varying_scalars, first.varying_scalars).items()
+            },
             time=file.time[index],
-            coordinates=file.coordinates,
+            coordinates={axis: points[index] for axis, points in file.coordinates.items()},
             dataset=self.origin,
             source=f"trajectory {index} of {file.path}",
         )
@@ -130,7 +136,7 @@ def open_well(path: str | os.PathLike[str], split: str | None = None) -> WellDat
         path: a dataset's folder, which holds `data/train` and so on; or one file; or a folder of files.
         split: `train`, `valid` or `test`. Data without splits takes none, or counts as `train`.
     """
-    path = Path(path)
+    path, split = Path(path), _FOLDERS.get(split or "", split)
     splits = find_splits(path)
     if splits:
         if split not in splits:
@@ -155,13 +161,23 @@ def find_splits(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     root = path / "data" if (path / "data").is_dir() else path
-    return {split: root / split for split in SPLITS if _data_files(root / split)}
+    filled = [name for name in _FOLDERS if _data_files(root / name)]
+    if "valid" not in filled and {"val", "validation"} <= set(filled):
+        raise InputError(f"{root} has both val and validation; name the one to use valid")
+    found = {_FOLDERS[name]: root / name for name in reversed(filled)}
+    return {split: found[split] for split in SPLITS if split in found}
+
+
+def unused_folders(path: Path) -> list[Path]:
+    """Those beside the splits that hold files too."""
+    used = list(find_splits(path).values())
+    return [each for each in sorted(used[0].parent.iterdir() if used else ()) if each not in used and _data_files(each)]
 
 
 def _dataset_folder(file: Path) -> Path:
     """Above `train` and the like, and above `data`, where the file lies in those."""
     folder = file.parent
-    if folder.name in SPLITS:
+    if folder.name in _FOLDERS:
         folder = folder.parent
         if folder.name == "data" and not (folder / FILE).is_file():
             folder = folder.parent
@@ -170,7 +186,7 @@ def _dataset_folder(file: Path) -> Path:
 
 def _data_files(folder: Path) -> list[Path]:
     # Hidden files include the `._name.hdf5` companions that macOS leaves on other file systems.
-    files = [file for file in folder.glob("[!.]*") if file.suffix.lower() in (".hdf5", ".h5")]
+    files = [file for file in folder.glob("[!.]*") if file.suffix.lower() in (".hdf5", ".h5") and not file.is_dir()]
     return sorted(files, key=lambda file: file.name)
 
 
@@ -178,17 +194,14 @@ def _channels(fields: Sequence[Field]) -> tuple[str, ...]:
     return tuple(channel for field in fields for channel in field.channels)
 
 
-def _require_alike(first: WellFile, other: WellFile) -> None:
-    def traits(file: WellFile) -> dict[str, Any]:
-        return {
-            "grids": by(file.grid),
-            "axes": list(file.coordinates),
-            "fields": sorted(field.key for field in file.fields if field.time_varying),
-            "constant fields": sorted(field.key for field in file.fields if not field.time_varying),
-            "scalars": sorted(file.scalars),
-            "time-varying scalars": sorted(file.varying_scalars),
-        }
+def _ordered(own: dict[str, T], first: dict[str, T]) -> dict[str, T]:
+    return {key: own[key] for key in first | own if key in own}
 
-    for (what, ours), theirs in zip(traits(first).items(), traits(other).values(), strict=True):
-        if ours != theirs:
-            raise InputError(f"the {what} differ: {first.path} has {ours}, and {other.path} has {theirs}")
+
+def _require_alike(first: WellFile, other: WellFile) -> None:
+    """A model finds fields and scalars by name, and refuses a trajectory that lacks one. Axes it takes by position."""
+    if first.grid != other.grid:
+        raise InputError(f"the grids differ: {first.path} has {by(first.grid)}, and {other.path} has {by(other.grid)}")
+    ours, theirs = list(first.coordinates), list(other.coordinates)
+    if any(axis in ours and ours.index(axis) != place for place, axis in enumerate(theirs)):
+        raise InputError(f"the axes differ: {first.path} has {listing(ours)}, and {other.path} has {listing(theirs)}")

@@ -4,16 +4,19 @@ import dataclasses
 import itertools
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 from jaxtyping import Float
 
+from jaxretro.components import components
+from jaxretro.data.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
+from jaxretro.data.well_boundaries import scan_boundaries
 from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Boundaries, Boundary
+from jaxretro.trajectory import Boundaries
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,8 @@ log = logging.getLogger(__name__)
 class Field:
     """A scalar, vector or tensor field. In `grid`, an axis along which it does not vary has length 1.
 
-    `offset` is where its values start in the file, if they lie there as one run of float32.
+    It holds `frames` for each trajectory, which may be more than are read. `offset` is where its values start in the
+    file, if they lie there as one run of float32.
     """
 
     name: str
@@ -31,6 +35,7 @@ class Field:
     sample_varying: bool
     time_varying: bool
     grid: tuple[int, ...]
+    frames: int = dataclasses.field(compare=False)
     offset: int | None = dataclasses.field(compare=False)
 
     @property
@@ -43,143 +48,180 @@ class WellFile:
     path: Path
     dataset_name: str
     trajectories: int
-    coordinates: dict[str, Float[np.ndarray, " _"]]
+    coordinates: dict[str, Float[np.ndarray, "trajectory _"]]
     time: Float[np.ndarray, "trajectory time"]
-    boundaries: Boundaries
+    boundaries: list[Boundaries]
     fields: tuple[Field, ...]
     scalars: dict[str, Float[np.ndarray, " trajectory"]]
     varying_scalars: dict[str, Float[np.ndarray, "trajectory time"]]
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(map(len, self.coordinates.values()))
+        return tuple(points.shape[1] for points in self.coordinates.values())
 
     @property
     def frames(self) -> int:
         return self.time.shape[1]
 
 
-def open_hdf5(path: Path) -> h5py.File:
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        if "truncated" in str(error):
-            raise InputError(f"{path} is truncated, as by an incomplete download; fetch it again") from None
-        if "signature" not in str(error):
-            raise InputError(f"{path} cannot be opened: {error}") from None
-        with path.open("rb") as file:
-            page = file.read(256).lstrip().startswith(b"<")
-        raise InputError(f"{path} is not an HDF5 file" + ("; it holds a web page" if page else "")) from None
-
-
 def scan_file(path: Path) -> WellFile:
     with open_hdf5(path) as file:
         try:
             return _scan(file, path)
-        except KeyError as error:
-            raise InputError(f"{path} is not in The Well's format: {error.args[0]}") from None
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
 
 def _scan(file: h5py.File, path: Path) -> WellFile:
-    dimensions = file["dimensions"]
-    coordinates = {axis: np.asarray(dimensions[axis], np.float32) for axis in _texts(dimensions.attrs["spatial_dims"])}
-    if not 1 <= len(coordinates) <= 3 or any(points.ndim != 1 for points in coordinates.values()):
-        raise InputError("there must be one to three space axes, each with one list of coordinates")
-    trajectories, frames = int(np.ravel(file.attrs["n_trajectories"])[0]), dimensions["time"].shape[-1]
-    fields = tuple(
-        _scan_field(dataset, name, order, coordinates, trajectories, frames, path)
-        for order in range(3)
-        for name, dataset in _listed(file, f"t{order}_fields").items()
-    )
-    if not any(field.time_varying for field in fields):
-        raise InputError("no field varies in time")
-    scalars = _listed(file, "scalars")
-    varies = {name: bool(dataset.attrs["time_varying"]) for name, dataset in scalars.items()}
+    dimensions = member(file, "dimensions")
+    axes = names_in(dimensions, "spatial_dims", among=dimensions)
+    if not 1 <= len(set(axes)) == len(axes) <= 3:
+        raise InputError(f"spatial_dims of /dimensions must name one to three space axes; it has {listing(axes)}")
+    with reading("the attribute n_trajectories"):
+        trajectories = int(np.ravel(attribute(file, "n_trajectories"))[0])
+    if trajectories < 0:
+        raise InputError(f"the attribute n_trajectories is {trajectories}")
+    stored = [(order, *entry) for order in range(3) for entry in _listed(file, f"t{order}_fields").items()]
+    shapes = [(order, _frame_shape(dataset, trajectories)) for order, _, dataset in stored]
+    coordinates = {axis: _rows(member(dimensions, axis), trajectories).astype(np.float32) for axis in axes}
+    coordinates = _fitted(coordinates, shapes, path)
+    grid = {axis: points.shape[1] for axis, points in coordinates.items()}
+    fields = _named_apart([_scan_field(*entry, grid, trajectories, path) for entry in stored], path)
+    time = _rows(member(dimensions, "time"), trajectories)
+    lengths = {field.name: field.frames for field in fields if field.time_varying}
+    if not lengths:
+        raise InputError("no field in /t0_fields, /t1_fields or /t2_fields is time_varying")
+    frames = min(time.shape[1], *lengths.values())
+    if not frames:
+        raise InputError(f"there are no frames: /dimensions/time holds {time.shape[1]}, and the fields {lengths}")
+    if longer := [f"{name} holds {length}" for name, length in lengths.items() if length > frames]:
+        log.warning("%s: only %d frames have a time and all fields, though %s", path, frames, listing(longer))
+    scalars, varying_scalars = _scan_scalars(file, trajectories, frames, path)
     return WellFile(
         path=path,
-        dataset_name=_texts(file.attrs.get("dataset_name", path.stem))[0],
+        dataset_name=(*texts(file.attrs.get("dataset_name", ())), path.stem)[0],
         trajectories=trajectories,
         coordinates=coordinates,
-        time=_per_trajectory(dimensions["time"], trajectories, frames),
-        boundaries=_scan_boundaries(file, list(coordinates), path),
+        time=time[:, :frames],
+        boundaries=scan_boundaries(file, grid, trajectories, path),
         fields=fields,
-        scalars={name: _per_trajectory(scalars[name], trajectories) for name in scalars if not varies[name]},
-        varying_scalars={
-            name: _per_trajectory(scalars[name], trajectories, frames) for name in scalars if varies[name]
-        },
+        scalars=scalars,
+        varying_scalars=varying_scalars,
     )
-
-
-def _texts(attribute: Any) -> list[str]:
-    return [text.decode() if isinstance(text, bytes) else str(text) for text in np.ravel(attribute)]
 
 
 def _listed(file: h5py.File, group: str) -> dict[str, h5py.Dataset]:
     """Only what `field_names` lists counts, and in that order."""
     if group not in file or not len(file[group]):
         return {}
-    return {name: file[group][name] for name in _texts(file[group].attrs["field_names"])}
+    return {name: member(file[group], name) for name in names_in(file[group], "field_names", among=file[group])}
 
 
-def _per_trajectory(dataset: h5py.Dataset, trajectories: int, *frames: int) -> np.ndarray:
-    if dataset.size not in (math.prod(frames), trajectories * math.prod(frames)):
-        raise InputError(f"{dataset.name} has shape {by(dataset.shape)}, not {by((trajectories, *frames))}")
-    return np.broadcast_to(np.asarray(dataset, np.float32).reshape(-1, *frames), (trajectories, *frames))
+def _rows(dataset: h5py.Dataset, trajectories: int) -> Float[np.ndarray, "trajectory _"]:
+    """A list of times or points for each trajectory. Only float32 stays so: late times need their digits."""
+    require_numbers(dataset)
+    rows = math.prod(dataset.shape[:-1])
+    if not dataset.ndim or (rows != 1 and rows < trajectories):
+        raise InputError(
+            f"{dataset.name} has shape {by(dataset.shape)}, but must be one list, or one for each of {trajectories} "
+            "trajectories"
+        )
+    with reading(dataset.name):
+        values = np.asarray(dataset[()], np.float32 if dataset.dtype == np.float32 else np.float64)
+    length = dataset.shape[-1]
+    return np.broadcast_to(values.reshape(rows, length)[:trajectories], (trajectories, length))
+
+
+def _scan_scalars(
+    file: h5py.File, trajectories: int, frames: int, path: Path
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The constant ones, and those that vary in time. No model needs all of them, so an odd one is only left out."""
+    constant, varying = {}, {}
+    for name, dataset in _listed(file, "scalars").items():
+        varies = flag(dataset, "time_varying")
+        try:
+            require_numbers(dataset)
+            with reading(dataset.name):
+                values = np.asarray(dataset[()], np.float32)
+            values = values[..., 0] if values.ndim > 1 and values.shape[-1] == 1 else values
+            per_trajectory = values.shape[:-1] if varies else values.shape
+            count = math.prod(per_trajectory)
+            if count not in (1, trajectories) or (varies and values.shape[-1:] < (frames,)):
+                wanted = by((trajectories, frames) if varies else (trajectories,))
+                raise InputError(f"{dataset.name} has shape {by(dataset.shape)}, not {wanted}")
+        except InputError as error:
+            log.warning("%s: %s, so it is left out", path, error)
+            continue
+        if varies:
+            varying[name] = np.broadcast_to(values[..., :frames].reshape(-1, frames), (trajectories, frames))
+        else:
+            constant[name] = np.broadcast_to(values.ravel(), trajectories)
+    return constant, varying
+
+
+def _frame_shape(dataset: h5py.Dataset, trajectories: int) -> tuple[int, ...]:
+    require_numbers(dataset)
+    sample_varying, time_varying = flag(dataset, "sample_varying"), flag(dataset, "time_varying")
+    if sample_varying and dataset.shape[:1] != (trajectories,):
+        raise InputError(f"n_trajectories is {trajectories}, but {dataset.name} has shape {by(dataset.shape)}")
+    return dataset.shape[sample_varying + time_varying :]
+
+
+def _fitted(
+    coordinates: dict[str, np.ndarray], shapes: Sequence[tuple[int, tuple[int, ...]]], path: Path
+) -> dict[str, np.ndarray]:
+    """The fields decide the grid where they agree on one that is not just the coordinates' with swapped axes."""
+    axes, listed = len(coordinates), tuple(points.shape[1] for points in coordinates.values())
+    grids = {shape[:axes] for order, shape in shapes if len(shape) >= axes and shape[axes:] == (axes,) * order}
+    grid = tuple(map(max, zip(*grids, strict=True)))
+    is_swapped = any(sorted(shape) == sorted(listed + (axes,) * order) for order, shape in shapes)
+    if not grid or is_swapped or not all(grid):
+        return coordinates
+    fitted = dict(coordinates)
+    for (axis, points), size in zip(coordinates.items(), grid, strict=True):
+        if size not in (1, points.shape[1]):
+            are_edges = points.shape[1] == size + 1
+            counted = np.broadcast_to(np.arange(size, dtype=np.float32), (len(points), size))
+            fitted[axis] = (points[:, 1:] + points[:, :-1]) / 2 if are_edges else counted
+            log.warning(
+                "%s: /dimensions/%s has %d points, and the fields %d; %s",
+                *(path, axis, points.shape[1], size, "taking them as cell edges" if are_edges else "counting from 0"),
+            )
+    return fitted
 
 
 def _scan_field(
-    dataset: h5py.Dataset,
-    name: str,
-    order: int,
-    coordinates: dict[str, np.ndarray],
-    trajectories: int,
-    frames: int,
-    path: Path,
+    order: int, name: str, dataset: h5py.Dataset, sizes: dict[str, int], trajectories: int, path: Path
 ) -> Field:
-    sample_varying, time_varying = bool(dataset.attrs["sample_varying"]), bool(dataset.attrs["time_varying"])
-    shape = list(dataset.shape)
-    for present, length, source in [(sample_varying, trajectories, "n_trajectories"), (time_varying, frames, "time")]:
-        if present and shape and (found := shape.pop(0)) != length:
-            raise InputError(f"{source} gives a length of {length}, but {name} holds {found}")
-
-    grid, axes = tuple(map(len, coordinates.values())), len(coordinates)
-    varying = np.resize(dataset.attrs.get("dim_varying", True), axes)
+    shape, grid, axes = _frame_shape(dataset, trajectories), tuple(sizes.values()), list(sizes)
+    sample_varying, time_varying = flag(dataset, "sample_varying"), flag(dataset, "time_varying")
+    varying = np.resize(dataset.attrs.get("dim_varying", True), len(axes))
     kept = tuple(size if varies else 1 for size, varies in zip(grid, varying, strict=True))
     dropped = tuple(itertools.compress(grid, varying))
-    # The specification, upstream's checker and its loader disagree on both counts, so every form is taken.
-    components = [(axes,) * order, (axes**order,)]
     plain = dataset.dtype == np.float32 and dataset.file.filename == str(path)
     offset = dataset.id.get_offset() if plain and dataset.id.get_storage_size() == dataset.nbytes else None
-    for space, tail in itertools.product([kept, dropped, grid], components):
-        if tuple(shape) == space + tail:
-            suffixes = ["".join(index) for index in itertools.product(coordinates, repeat=order)]
-            channels = tuple(f"{name}_{suffix}" if suffix else name for suffix in suffixes)
-            return Field(name, order, channels, sample_varying, time_varying, grid if space == grid else kept, offset)
+    # A flow in a plane may have a component across it.
+    directions = [axes, [*axes, *(axis for axis in "xyz" if axis not in axes)][:3]]
+    directions += [directions[1][:2], axes[:1]] if order == 1 else []
+    # The specification, upstream's checker and its loader disagree on these counts, so every form is taken.
+    for along, space in itertools.product(directions, [kept, dropped, grid]):
+        tails = [(len(along),) * order, (len(along) ** order,), *[()] * (len(axes) == len(along) == 1)]
+        if shape in [space + tail for tail in tails]:
+            channels = tuple(components(name, along, order)) if order else (name,)
+            frames = dataset.shape[sample_varying] if time_varying else 1
+            stored = grid if space == grid else kept
+            return Field(name, order, channels, sample_varying, time_varying, stored, frames, offset)
     raise InputError(
-        f"a frame of {name} has shape {by(shape)}, which does not match the {by(grid)} grid"
-        + (f" with {by(components[0])} components" if order else "")
+        f"a frame of {dataset.name} has shape {by(shape)}, which does not match the {by(grid)} grid"
+        + (f" with {by((len(axes),) * order)} components" if order else "")
     )
 
 
-def _scan_boundaries(file: h5py.File, axes: list[str], path: Path) -> Boundaries:
-    ends = {(axis, end): Boundary.OPEN for axis in axes for end in (0, -1)}
-    for name, group in sorted(file.get("boundary_conditions", {}).items()):
-        kind = Boundary.parse(_texts(group.attrs["bc_type"])[0])
-        spanned = _texts(group.attrs["associated_dims"])
-        mask = np.asarray(group["mask"]).astype(bool)
-        if not set(spanned) <= set(axes) or mask.ndim < len(spanned):
-            raise InputError(f"the boundary {name} spans {listing(spanned)}, which fits neither its mask nor the grid")
-        masks = mask.reshape(-1, *mask.shape[mask.ndim - len(spanned) :])  # any trajectory and time axes come first
-        if not mask.any() and len(spanned) == 1:
-            log.warning("%s: the mask of %s selects no point; taking both ends as %s", path, name, kind.name.lower())
-            masks = ~masks
-        for (index, axis), end in itertools.product(enumerate(spanned, 1), (0, -1)):
-            edges = masks.take(end, index).reshape(len(masks), -1)
-            marked = edges.all(axis=1) if kind == Boundary.WALL else edges.any(axis=1)
-            if marked.any() != marked.all():
-                raise InputError(f"the boundary {name} changes between trajectories or frames; split the file by it")
-            if marked.all():
-                ends[axis, end] = kind
-    return tuple((ends[axis, 0], ends[axis, -1]) for axis in axes)
+def _named_apart(fields: list[Field], path: Path) -> tuple[Field, ...]:
+    """A file may hold `velocity_x` on its own as well as in `velocity`."""
+    for index, field in enumerate(fields):
+        if taken := set(field.channels) & {name for later in fields[index + 1 :] for name in later.channels}:
+            renamed = tuple(f"t{field.order}_{name}" for name in field.channels)
+            log.warning("%s: two fields have a %s, so /%s is read as %s", path, min(taken), field.key, listing(renamed))
+            fields[index] = dataclasses.replace(field, channels=renamed)
+    return tuple(fields)

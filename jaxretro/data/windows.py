@@ -3,6 +3,7 @@
 import bisect
 import copy
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from jaxretro.data.spans import Spans
 from jaxretro.errors import InputError
 from jaxretro.simulator import Encoded, Observation, Simulator, Tie
 from jaxretro.trajectory import Boundary, Trajectory
+
+log = logging.getLogger(__name__)
 
 
 class Tied(NamedTuple):
@@ -84,6 +87,11 @@ class Windows:
         balance: bool = False,
     ) -> None:
         self.sim, self.max_stride, self.calls = sim, max_stride, 1
+        if sim.window_length > 1 and (broken := [each for each in data if each.gaps()]):
+            log.warning(
+                "Leaving out the windows that cross a gap in time, in %d trajectories. In %s, %s",
+                *(len(broken), broken[0].source, broken[0].gaps()[0]),
+            )
         #: Once set, batches hold its latents in place of fields.
         self.cache: LatentCache | None = None
         if copies:
@@ -138,8 +146,8 @@ class Windows:
             shared = np.random.default_rng([place.seed, place.step, 0]).random()
             own = np.random.default_rng([place.seed, place.step, 1 + place.first_sample + sample])
             trajectory = group.augmentation.draw(trajectory, own, shared)(trajectory)
-            # Near a trajectory's end, only the strides that fit.
-            fitting = (len(trajectory) - 1 - start) // reach if reach else 1
+            # Near a trajectory's end or a gap, only the strides that fit.
+            fitting = (trajectory.stretch_at(start)[-1] - start) // reach if reach else 1
             stride += int(own.integers(min(self.max_stride, fitting)))
         return trajectory, slice(start, start + stride * reach + 1, stride * group.sim.time_stride)
 
@@ -150,7 +158,7 @@ def _by_kind(
     bound: dict[Any, Simulator] = {}
     members = defaultdict(list)
     for trajectory in data:
-        kind = trajectory.names, trajectory.constant_names, trajectory.dataset
+        kind = trajectory.names, trajectory.constant_names, trajectory.dataset, sim.binding.paced(trajectory)
         own = bound[kind] if kind in bound else bound.setdefault(kind, sim.bind(trajectory))
         structure = jax.tree.structure(own.check(trajectory, own.window_length))
         augmentation, trajectory = augmentation_for(augment, trajectory), own.binding.regrid(trajectory)
@@ -165,6 +173,12 @@ def window_length(sim: Simulator, calls: int) -> int:
 
 def _grouped(kinds: Mapping[_Kind, list[Trajectory]], calls: int) -> list[Group]:
     spans = {kind: Spans(data, kind.sim.span(window_length(kind.sim, calls))) for kind, data in kinds.items()}
+    if spans and not any(spans.values()):
+        first, length = next(iter(kinds.values()))[0], next(iter(spans.values())).length
+        raise InputError(
+            f"no trajectory has {length} evenly spaced frames in a row. In {first.source}, {first.gaps()[0]}"
+        )
+    spans = {kind: each for kind, each in spans.items() if each}
     totals: dict[str | None, int] = defaultdict(int)
     for kind, each in spans.items():
         totals[kind.dataset] += len(each)

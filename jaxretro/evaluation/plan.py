@@ -1,6 +1,7 @@
 """Which fields and frames all rows of an evaluation are scored on, and in what chunks."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from jaxretro.forecast_sizing import default_chunk
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory, require_one_grid
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -23,7 +26,7 @@ class Plan:
         grid: that of the scored frames.
         start: frames given.
         stride: frames of the data from one scored frame to the next.
-        lengths: scored frames of each trajectory.
+        lengths: scored frames of each trajectory, which end at its first gap in time.
         chunk: scored frames at once. A trajectory's last chunk is filled up, so each program is compiled for one shape.
         unit: the shortest chunk that holds whole network calls of every model.
     """
@@ -72,8 +75,9 @@ def make_plan(
         raise InputError(
             "one model interpolates the data to its grid and another does not, so they have no truth in common"
         )
-    start = start or max(sim.span(sim.history_length) for sim in sims)
+    history = max(sim.span(sim.history_length) for sim in sims)
     stride = math.lcm(*(sim.time_stride for sim in sims))
+    start = start or _first_start(data, history, stride)
     for trajectory in data:
         if len(trajectory) < start + stride:
             raise InputError(
@@ -81,15 +85,32 @@ def make_plan(
             )
         for sim in sims:
             sim.check(trajectory[:start], sim.history_length)
+        if gaps := trajectory.gaps(range(start - history, start + stride)):
+            raise InputError(
+                f"{trajectory.source} has a gap where its forecast starts: {gaps[0]}; choose another start"
+            )
     for trajectory in (*data, *climate):
         binding.locate(trajectory)
     for sim in sims:  # on each model's own grid, since perturbations are drawn on that
         require_one_grid([sim.binding.regrid(trajectory) for trajectory in (*data, *climate)])
 
-    lengths = tuple(len(range(start - 1 + stride, len(trajectory), stride)[:steps]) for trajectory in data)
+    stops = [trajectory.stretch_at(start).stop for trajectory in data]
+    lengths = tuple(len(range(start - 1 + stride, stop, stride)[:steps]) for stop in stops)
+    for trajectory, stop, length in zip(data, stops, lengths, strict=True):
+        if stop < len(trajectory) and length != steps:
+            log.warning(
+                "%s is scored only up to a gap: %s", trajectory.source, trajectory.gaps(range(start, stop + 1))[0]
+            )
     unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride
     chunk = _chunk_length(sims, data[0], members, stride, lengths, unit)
     return Plan(binding, binding.regrid(data[0]).grid, start, stride, lengths, chunk, unit)
+
+
+def _first_start(data: Sequence[Trajectory], history: int, stride: int) -> int:
+    """At which no trajectory has a gap in its history or its first step. If there is none, the first of all."""
+    starts = range(history, min(map(len, data)) - stride + 1)
+    clear = (start for start in starts if not any(each.gaps(range(start - history, start + stride)) for each in data))
+    return next(clear, history)
 
 
 def _shared_fields(models: Mapping[str, Simulator]) -> Binding:

@@ -1,6 +1,7 @@
 """All that can be settled and checked before anything compiles."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from jaxretro.clock import common_interval
 from jaxretro.data.batches import batches
 from jaxretro.data.latents import LatentCache
 from jaxretro.data.windows import Batch, Windows, window_length
@@ -31,6 +33,8 @@ from jaxretro.training.step import Trainer
 from jaxretro.training.unrolling import require_known_weights
 from jaxretro.trajectory import Trajectory
 from jaxretro.weights import Group, named_arrays, parameter_groups, require_plain
+
+log = logging.getLogger(__name__)
 
 _ADAPTATION_STREAM = 2**32 - 1  # steps fold their own numbers into the seed
 
@@ -147,6 +151,7 @@ def make_plan(
         raise InputError("there are no trajectories to train on")
     mesh = make_mesh(config)
     adapted = sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
+    adapted = _with_interval(adapted, data, is_free=config.max_stride > 1 or sim.binding.interval == "any")
     windows = Windows(
         adapted,
         data,
@@ -155,6 +160,8 @@ def make_plan(
         max_stride=config.max_stride,
         balance=config.balance,
     )
+    if strides := {group.sim.time_stride for group in windows.groups} - {adapted.time_stride}:
+        log.info("For steps of %.4g, data is taken at a time stride of %s", adapted.binding.step, listing(strides))
     held_out = None if validation is None else Windows(adapted, validation)
     stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
     if config.unroll > 1:
@@ -172,6 +179,13 @@ def make_plan(
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
     return plan
+
+
+def _with_interval(sim: Simulator, data: Sequence[Trajectory], is_free: bool) -> Simulator:
+    """A model learns the step of its data, unless it has one. One that is tied to no fields is tied to no step."""
+    if not sim.forecasts or not sim.binding.channels:
+        return sim
+    return sim.with_interval("any" if is_free else sim.binding.interval or common_interval(x.interval for x in data))
 
 
 def _require_precise_weights(sim: Simulator, groups: dict[str, Group]) -> None:

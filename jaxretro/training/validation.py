@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxretro.binding import Binding
 from jaxretro.devices import default_device
 from jaxretro.errors import naming_remedies
 from jaxretro.forecast import rollout
@@ -64,10 +66,11 @@ def _rollout_scores(plan: Plan, sim: Simulator, memory_gb: float | None) -> dict
     members = config.rollout_members if sim.is_probabilistic else 1
     for index, trajectory in enumerate(data):
         bound, key = sim.bind(trajectory), jax.random.fold_in(jax.random.key(config.seed), index)
-        start = bound.span(bound.history_length)
+        frames = max(trajectory.stretches, key=len)
+        trajectory, start = trajectory[frames.start : frames.stop], bound.span(bound.history_length)
         steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
         forecast = rollout(bound, trajectory[:start], steps, members=members, key=key, memory_gb=memory_gb)
-        scores.append(_means(forecast, bound.targets(trajectory, start, steps)))
+        scores.append(_means(forecast, bound.targets(trajectory, start, steps), bound.binding))
     names = ("rollout_crps", "rollout_vrmse", "rollout_ssr")[: 2 + (members > 1)]
     return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=False))
 
@@ -76,6 +79,11 @@ def _evenly(data: Sequence[Trajectory], count: int) -> list[Trajectory]:
     return [data[index] for index in np.linspace(0, len(data) - 1, min(count, len(data))).round().astype(int)]
 
 
-@jax.jit
-def _means(forecast: Float[Array, "member time ..."], truth: Float[Array, "time ..."]) -> Float[Array, " metric"]:
+@partial(jax.jit, static_argnames="binding")
+def _means(
+    forecast: Float[Array, "member time ..."], truth: Float[Array, "time ..."], binding: Binding
+) -> Float[Array, " metric"]:
+    """Each field in units of its own scale, or the one with the largest numbers would decide the mean."""
+    scales = [channel.std if channel.transform == "identity" else 1 for channel in binding.channels]
+    forecast, truth = (x / jnp.array(scales, jnp.float32, ndmin=x.ndim) for x in (forecast, truth))
     return jnp.stack([metric(forecast, truth).mean() for metric in (crps, vrmse, spread_skill_ratio)])

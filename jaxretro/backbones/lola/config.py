@@ -69,11 +69,20 @@ class LabelConfig:
     """A label is these constant scalars, then two boundary codes per axis.
 
     `scalars` gives their names in any case, or only their number for a run that recorded no names; they are then taken
-    in the data's order. A new model may ask for `all` of its data's. Those in `logged` enter as natural logarithms.
+    in the data's order. A new model may ask for `all` of its data's, or for those `varying` between trajectories.
+    Those in `logged` enter as natural logarithms. `scales` then has a mean and a deviation for each, which a new model
+    may take from its `data`. Without `boundaries`, the codes are zeros.
     """
 
-    scalars: tuple[str, ...] | NonNegativeInt | Literal["all"] = ()
+    scalars: tuple[str, ...] | NonNegativeInt | Literal["all", "varying"] = ()
     logged: tuple[str, ...] = ()
+    scales: tuple[tuple[float, PositiveFloat], ...] | Literal["data"] = ()
+    boundaries: bool = True
+
+    def __post_init__(self) -> None:
+        count = len(self.scalars) if isinstance(self.scalars, tuple) else self.scalars
+        if self.scales not in ((), "data") and len(self.scales) != count:
+            raise ValueError("the label's scales need a mean and a deviation for each of its scalars")
 
 
 @settings

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Key, PyTree
 from jaxretro.backbones.lola.autoencoder import Autoencoder
 from jaxretro.backbones.lola.config import LolaConfig
 from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
-from jaxretro.backbones.lola.label import read_label
+from jaxretro.backbones.lola.label import label_for_data, read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
 from jaxretro.binding import Binding
 from jaxretro.errors import InputError
@@ -30,6 +30,7 @@ _AUTOENCODER = "autoencoder."
 class Lola(Simulator):
     family = "lola"
     denoises: ClassVar[bool] = False
+    from_scratch: ClassVar = {"label": {"scalars": "varying", "scales": "data"}}
 
     def __init__(self, config: LolaConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(
@@ -51,9 +52,7 @@ class Lola(Simulator):
         cls, config: LolaConfig, data: Sequence[Trajectory], key: Key[Array, ""], autoencoder: Any = None
     ) -> "Lola":
         """`autoencoder` is a trained one, or a Lola that holds one. It brings its fields and scales."""
-        if config.label and config.label.scalars == "all":
-            label = dataclasses.replace(config.label, scalars=tuple(data[0].scalars))
-            config = dataclasses.replace(config, label=label)
+        config = dataclasses.replace(config, label=config.label and label_for_data(config.label, data))
         if autoencoder is None:
             if config.autoencoder:
                 raise InputError("a Lola does not train its autoencoder; give a trained one, with autoencoder=")

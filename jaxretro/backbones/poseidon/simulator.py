@@ -60,8 +60,8 @@ class Poseidon(Simulator):
         config, binding = _fit(config, data, time_stride=1)
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
-    def bind(self, trajectory: Trajectory) -> "Poseidon":
-        return self if self.binding.channels else self._bound([trajectory], training=False)
+    def bind(self, trajectory: Trajectory) -> Simulator:
+        return super().bind(trajectory) if self.binding.channels else self._bound([trajectory], training=False)
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
         if not self.binding.channels:

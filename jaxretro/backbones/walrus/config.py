@@ -37,6 +37,7 @@ class Conventions:
     normalisation: Literal["sample", "dataset"] = "sample"
     centred: bool = False
     epsilon: PositiveFloat = 1e-5
+    relative: bool = False
     masked: bool = True
     transforms: Table[Transform] = ()
     datasets: tuple[DatasetConfig, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxretro.backbones.walrus.config import Conventions, DatasetConfig, WalrusConfig
 from jaxretro.binding import Binding, Channel, Transform
 from jaxretro.components import components, find_tensors
-from jaxretro.data.statistics import FILE, training_statistics
+from jaxretro.data.statistics import FILE, training_statistics, usable_scale
 from jaxretro.errors import InputError, listing
 from jaxretro.trajectory import Measure, Statistics, Trajectory
 
@@ -64,7 +64,8 @@ def find_dataset(config: Conventions, trajectory: Trajectory) -> DatasetConfig:
 def bind_fields(config: Conventions, data: Sequence[Trajectory], stride: int, training: bool) -> Binding:
     """A binding to all of the data's fields. In `training`, scales that its dataset lacks are computed from `data`."""
     binding = dataclasses.replace(unscaled_binding(config, data[0]), time_stride=stride)
-    if config.normalisation == "sample":
+    by_sample = config.normalisation == "sample"
+    if by_sample and not (config.relative and training):
         return binding
 
     def measure_of(trajectory: Trajectory) -> Measure:
@@ -79,6 +80,8 @@ def bind_fields(config: Conventions, data: Sequence[Trajectory], stride: int, tr
     statistics = training_statistics(data, measure_of) if training else first.dataset.measured(measure_of(first))
     sizes = {"mean": "mean", "std": "std"} if config.centred else {"std": "rms"}
     changes = {f"delta_{key}": f"{kind}_delta" for key, kind in sizes.items()}
+    if by_sample:  # a history of zeros has no size of its own to go by
+        sizes, changes = {"std": "rms"}, {}
     return dataclasses.replace(
         binding,
         channels=_scaled(config, binding.channels, sizes | changes, statistics or {}, first),
@@ -129,6 +132,10 @@ def _scaled(
             transform = by_name[next(iter(field.components))].transform
             raise InputError(_lacking(config, data, kind, field.name, transform))
         value = _shared(field, statistics[kind])
+        if config.relative and key.endswith("std"):
+            value = usable_scale(
+                value, _shared(field, dict.fromkeys(field.components, 0.0) | statistics.get("rms", {}))
+            )
         change: dict[str, Any] = {key: value if key.endswith("mean") else value or config.epsilon}
         by_name |= {name: dataclasses.replace(by_name[name], **change) for name in field.components}
     return tuple(by_name.values())

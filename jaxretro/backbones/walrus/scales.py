@@ -48,8 +48,9 @@ def read_scales(config: Conventions, binding: Binding, history: Frames, incremen
     if config.normalisation == "dataset":
         state, change = (0, 1), binding.delta_moments(history.ndim)
     else:
-        state = _moments(config, history)
-        change = (0, 1) if history.shape[2] == 1 else _moments(config, jnp.diff(history, axis=2))
+        unit = _unit(config, history)
+        state = _moments(config, history, unit)
+        change = (0, unit) if history.shape[2] == 1 else _moments(config, jnp.diff(history, axis=2), unit)
     (input_mean, inputs), (output_mean, outputs) = state, change if increments else state
     return Scales(input_mean, inputs, output_mean, outputs, increments)
 
@@ -65,7 +66,7 @@ def read_constants(
     solid = raw[..., masks.index(True), None] != 0 if config.masked and any(masks) else None
     normalised = binding.of_constants.normalise(raw)
     if config.normalisation == "sample":
-        mean, scale = _moments(config, normalised, repeats=config.history)
+        mean, scale = _moments(config, normalised, _unit(config, normalised), repeats=config.history)
         normalised = (normalised - mean) / scale
     return normalised, solid
 
@@ -74,14 +75,22 @@ def cleared(solid: Solid | None, frames: Frames, zero: Moment = 0) -> Frames:
     return frames if solid is None else jnp.where(solid, zero, frames)
 
 
-def _moments(config: Conventions, frames: Frames, repeats: int = 1) -> tuple[Moment, Array]:
-    """The mean, if it is taken off, and a scale of at least `epsilon`. Each frame counts `repeats` times."""
-    axes = tuple(range(2, frames.ndim - 1))
+def _unit(config: Conventions, frames: Frames) -> Moment:
+    """What `epsilon` is a share of: the binding's unit, or if it is relative, the size of frames that have one."""
+    if not config.relative:
+        return 1
+    power = (frames**2).mean(range(2, frames.ndim - 1), keepdims=True)
+    return jnp.sqrt(jnp.where(power * config.epsilon**2 > np.finfo(np.float32).tiny, power, 1))
+
+
+def _moments(config: Conventions, frames: Frames, unit: Moment, repeats: int = 1) -> tuple[Moment, Array]:
+    """The mean, if it is taken off, and a scale of at least `epsilon` units. Each frame counts `repeats` times."""
+    axes, least = tuple(range(2, frames.ndim - 1)), (config.epsilon * unit) ** 2
     if not config.centred:
-        return 0, jnp.sqrt(jnp.maximum((frames**2).mean(axes, keepdims=True), config.epsilon**2))
+        return 0, jnp.sqrt(jnp.maximum((frames**2).mean(axes, keepdims=True), least))
     # From one of the values, so that a uniform field leaves no rounding error to be divided by epsilon.
     corner = frames[:, :, *[slice(1)] * len(axes)]
     mean = corner + (frames - corner).mean(axes, keepdims=True)
     count = repeats * math.prod(frames.shape[2:-1])
     variance = ((frames - mean) ** 2).mean(axes, keepdims=True) * (count / (count - 1))
-    return mean, jnp.sqrt(jnp.maximum(variance, config.epsilon**2))
+    return mean, jnp.sqrt(jnp.maximum(variance, least))

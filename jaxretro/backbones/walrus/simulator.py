@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,7 @@ class State(NamedTuple):
 
 class Walrus(Simulator):
     family = "walrus"
+    from_scratch: ClassVar = {"relative": True}
 
     def __init__(self, config: WalrusConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(binding, history_length=config.history, frames_per_call=1, window_length=config.history + 1)
@@ -63,8 +64,8 @@ class Walrus(Simulator):
         config = _with_fields(config, _unknown_fields(config, kinds))
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
-    def bind(self, trajectory: Trajectory) -> "Walrus":
-        return self if self.binding.channels else self._bound([trajectory], training=False)
+    def bind(self, trajectory: Trajectory) -> Simulator:
+        return super().bind(trajectory) if self.binding.channels else self._bound([trajectory], training=False)
 
     def tied(self, tie: Tie) -> "Walrus":
         sim = super().tied(tie)
@@ -89,7 +90,7 @@ class Walrus(Simulator):
         return sim
 
     def accept(self, config: WalrusConfig) -> WalrusConfig:
-        bound = ("normalisation", "centred", "transforms", "datasets") if self.binding.channels else ()
+        bound = ("normalisation", "centred", "relative", "transforms", "datasets") if self.binding.channels else ()
         if changed := [key for key in bound if getattr(config, key) != getattr(self.config, key)]:
             raise InputError(
                 f"this Walrus is tied to its data's fields and scales, so {listing(changed)} cannot change"
