@@ -1,5 +1,6 @@
 import importlib
-from functools import partial
+from collections import deque
+from functools import cached_property, partial
 from pathlib import Path
 
 import jax
@@ -204,6 +205,85 @@ class Counting(nnx.Module):
 def test_a_rollout_refuses_a_layer_that_changes_itself(layer, message):
     with pytest.raises(jaxretro.InputError, match=message):
         jaxretro.rollout(Wrapped(layer()), RAMPS[0], 2)
+
+
+class Stateful(nnx.Module):
+    def __init__(self, write):
+        self.write, self.calls, self.log = write, 0, deque()
+        self.stat, self.weight = nnx.BatchStat(jnp.zeros((2, 2))), nnx.Param(jnp.ones((2, 2)))
+
+    def __call__(self, x):
+        self.write(self, x)
+        return x * self.weight[...].mean()
+
+    @cached_property
+    def size(self):
+        return self.weight.size
+
+
+def _count(layer, _=None):
+    layer.stat[...] += 1
+
+
+def _set_by_update(layer, x):
+    nnx.update(layer, {"weight": jnp.full((2, 2), x.mean())})
+
+
+TRANSFORMS = {
+    "plain": lambda write: write,
+    "jit": nnx.jit,
+    "remat": nnx.remat,
+    "cond": lambda write: lambda layer, x: nnx.cond(x.sum() > 0, write, lambda *_: None, layer, x),
+    "vmap": lambda write: nnx.vmap(write, in_axes=(1, None)),
+    "scan": lambda write: lambda layer, x: nnx.scan(lambda x, y: write(y, x) or x, out_axes=nnx.Carry)(x, layer),
+    "while": lambda write: (
+        lambda layer, x: nnx.while_loop(lambda c: c[1].sum() < 0, lambda c: write(*c) or (c[0], -c[1]), (layer, x))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_write_is_told_from_what_flaxs_transforms_put_back(name):
+    def forecast(write):
+        return jax.eval_shape(lambda sim: jaxretro.rollout(sim, RAMPS[0], 2), Wrapped(Stateful(write)))
+
+    reading = TRANSFORMS[name](lambda layer, x: None)
+    assert forecast(lambda layer, x: layer.size and reading(layer, x)).shape == (1, 2, 2, 1)
+    for write in (TRANSFORMS[name](_count), lambda layer, x: (_count(layer), reading(layer, x))):
+        with pytest.raises(jaxretro.InputError, match=r"writes to network\.stat,"):
+            forecast(write)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (_count, "stat"),
+        (lambda layer, x: layer.weight.set_value(layer.stat[...]), "weight"),
+        (lambda layer, x: setattr(layer, "weight", nnx.Param(2 * layer.weight[...])), "weight"),
+        (_set_by_update, "weight"),
+        (nnx.remat(_set_by_update), "weight"),
+        (lambda layer, x: layer.sow(nnx.Intermediate, "seen", x), "seen"),
+        (lambda layer, x: setattr(layer, "calls", layer.calls + 1), "calls"),
+        (lambda layer, x: setattr(layer, "last", x), "last"),
+        (lambda layer, x: delattr(layer, "calls"), "calls"),
+        (lambda layer, x: layer.log.append(1), "log"),
+    ],
+)
+def test_no_write_to_the_model_is_lost_in_silence(write, name, tmp_path, one_device):
+    for use in (
+        lambda sim: jaxretro.rollout(sim, RAMPS[0], 2),
+        lambda sim: jaxretro.train(sim, RAMPS, {"batch": 2}, out=tmp_path / "run"),
+        lambda sim: jaxretro.evaluate({"ours": sim}, RAMPS),
+    ):
+        with pytest.raises(jaxretro.InputError, match=rf"writes to network\.{name}\b"):
+            use(Wrapped(Stateful(write)))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("norm", [nnx.WeightNorm, partial(nnx.SpectralNorm, update_stats=False)])
+def test_weights_that_flax_normalises_in_place_are_no_lost_write(norm):
+    sim = Wrapped(norm(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)))
+    assert jax.eval_shape(lambda sim: jaxretro.rollout(sim, RAMPS[0], 2), sim).shape == (1, 2, 2, 1)
 
 
 class Scaled(Persistence):
