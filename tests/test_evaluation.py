@@ -91,7 +91,7 @@ def test_a_diverged_forecast_is_not_averaged_away():
     wild = with_arrays(sim, {"output.kernel": 1e9 * sim.output.kernel[...]})
     evaluation = evaluate({"tame": sim, "wild": wild}, random_walks(), members=2, devices=jax.devices()[:1])
     assert np.isfinite(evaluation.scores["crps"].sel(model="wild", lead=1)).all()
-    assert (evaluation.diverged("wild"), evaluation.diverged("tame")) == (4, 0)
+    assert (evaluation.blow_ups("wild"), evaluation.blow_ups("tame")) == (4, 0)
     for metric in ("crps", "vrmse", "ssr", "scaled_crps", "energy", "spectral_error"):
         assert evaluation.median("perturbed", metric).median == np.inf
     assert evaluation.improvement("tame", "wild") == (100, 100, 100)
@@ -150,7 +150,16 @@ def test_one_chunk_length_holds_whole_network_calls_and_wastes_little():
         ({"baseline": "perturbed", "perturbation": 0}, "no row 'perturbed'"),
         ({"baseline": "a"}, "the only model"),
         ({"perturbation": np.nan}, "finite number"),
-        ({"conventions": "well"}, "paper, lola, the_well"),
+        ({"conventions": "well"}, "unit_free, paper, lola, the_well"),
+        ({"members": 10**6}, "members must be at most 4096"),
+        (
+            {"members": 4096, "data": [Trajectory(np.broadcast_to(np.float32(0), (3, 2**25, 1)), names=["u"])]},
+            "one frame of 4096",
+        ),
+        ({"members": 1e3}, "members must be a whole number"),
+        ({"steps": np.inf}, "steps must be a whole number"),
+        ({"start": 10**30}, "has 12 frames"),
+        ({"seed": 10**30}, "seed must be"),
         ({"regimes": ["laminar"]}, "each of the 4 trajectories"),
     ],
 )

@@ -28,17 +28,23 @@ def read_table(path):
         return list(csv.DictReader(file))
 
 
-def scored(count=40, baseline=None, **levels):
-    """Rows whose scores lie around these levels. Those named `ensemble...` have members."""
+def scored(count=40, baseline=None, blow_ups=(), **levels):
+    """Rows whose scores lie around these levels. Those named `ensemble...` have members.
+
+    Those in `blow_ups` blow up on so many trajectories.
+    """
     levels = {"persistence": 9, "climatology": 8} | levels
     rng = np.random.default_rng(0)
     noise = rng.lognormal(0, 0.1, size=(len(levels), count, 1, 1))
     crps = xr.DataArray(
         noise * np.reshape([*levels.values()], (-1, 1, 1, 1)), dims=("model", "trajectory", "lead", "field")
     )
+    blown = np.isinf(crps)
+    for name, trajectories in dict(blow_ups).items():
+        blown[list(levels).index(name), :trajectories] = True
     members = [16 if name.startswith(("ensemble", "climatology")) else 1 for name in levels]
     scores = xr.Dataset(
-        {"crps": crps, "vrmse": crps, "ssr": xr.full_like(crps, 0.5)},
+        {"crps": crps, "vrmse": crps, "ssr": xr.full_like(crps, 0.5), "blown_up": blown},
         {"model": list(levels), "members": ("model", members)},
         {"climate": "training"},
     )
@@ -60,7 +66,37 @@ def scored(count=40, baseline=None, **levels):
         ),
         (scored(ensemble_a=2, ensemble_b=1), "better", "ensemble_b is better than ensemble_a."),
         (scored(base=20), "worse", "base is worse than climatology."),
-        (scored(base=np.inf, ensemble=1), "better", "ensemble is better than base."),
+        (
+            scored(base=np.inf, ensemble=1),
+            "better",
+            "ensemble is better than base, which blows up on 40 of 40 trajectories.",
+        ),
+        (
+            scored(base=2, tuned=1, blow_ups={"tuned": 12}),
+            "better",
+            "base is better than tuned, which blows up on 12 of 40 trajectories.",
+        ),
+        (
+            scored(base=2, ensemble=1, blow_ups={"ensemble": 1}),
+            "unclear",
+            "ensemble blows up on 1 of 40 trajectories (base: 0).",
+        ),
+        (
+            scored(3, base=2, ensemble=1, blow_ups={"ensemble": 1}),
+            "unclear",
+            "ensemble blows up on 1 of 3 trajectories (base: 0).",
+        ),
+        (
+            scored(base=2, ensemble=1, blow_ups={"ensemble": 2, "base": 12}),
+            "unclear",
+            "ensemble blows up on 2 of 40 trajectories (base: 12).",
+        ),
+        (
+            scored(base=3, ensemble_a=1, ensemble_b=2, blow_ups={"ensemble_a": 6}),
+            "better",
+            "ensemble_b is better than base.",
+        ),
+        (scored(base=2, tuned=1, ensemble=3, blow_ups={"tuned": 12}), "worse", "ensemble is worse than base."),
         (
             scored(base=3, ensemble=2, perturbed=1),
             "unclear",
@@ -85,10 +121,11 @@ def test_the_verdict_gives_its_doubts():
     assert "only 8 trajectories" in verdict.caveats[1]
 
 
-def test_the_verdict_says_if_a_gain_rests_on_the_largest_field():
+def test_a_gain_that_rests_on_the_largest_field_is_none():
     scores = scored(base=2, ensemble=1).scores.isel(field=[0, 0])
     scores["scaled_crps"] = xr.ones_like(scores["crps"])
-    assert "rests on the largest" in reach_verdict(Evaluation(scores, None)).caveats[0]
+    scores["field_scale"] = "field", [1, 1]
+    assert reach_verdict(Evaluation(scores, None)).outcome == "unclear"
 
 
 def test_report_holds_tables_and_pictures_and_names_stay_text(tmp_path):
@@ -105,7 +142,7 @@ def test_report_holds_tables_and_pictures_and_names_stay_text(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert not any(tag in page for tag in ("<script>", "<b>)", "<i>", "<u>"))
     assert all(source.startswith("data:") for source in re.findall(r'(?:src="|href="|url\()(.{5})', page))
-    assert "non-finite values on" in page
+    assert "wild blows up on 3 of 3 trajectories" in page
     assert page.index("Too few trajectories") < page.index("<table") < page.index("<img") < page.index("image/png")
     strips = [Image.open(io.BytesIO(base64.b64decode(png))) for png in re.findall(r"image/png;base64,([^)]+)", page)]
     assert [strip.size for strip in strips] == [(6 * 4, 3)] * 2 * 5  # truth, baseline, two members and their mean

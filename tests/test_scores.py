@@ -98,7 +98,7 @@ def test_members_on_the_wrong_axis_are_refused():
     [
         ("lola_crps", metrics.crps),
         ("scoringrules_crps_fair", metrics.crps),
-        ("paper_vrmse", metrics.vrmse),
+        ("paper_vrmse", partial(metrics.vrmse, conventions="paper")),
         ("paper_skill", metrics.skill),
         ("paper_spread", lambda forecast, _: metrics.spread(forecast)),
         ("paper_ssr", metrics.spread_skill_ratio),
@@ -125,6 +125,33 @@ def test_upstreams_own_scores_match_their_reference_values(name, metric):
     np.testing.assert_allclose(actual, ORACLE[name][-1], rtol=1e-5)
 
 
+SCORES = metrics.crps, metrics.skill, metrics.vrmse, metrics.spread_skill_ratio, metrics.energy_score
+
+
+@pytest.mark.parametrize("grid", [(7,), (32, 32), (8, 8, 8)])
+def test_one_field_needs_no_channel_axis(grid):
+    truth, *forecast = np.random.default_rng(0).normal(size=(4, 2, *grid)).astype(np.float32)
+    forecast, space = np.array(forecast), tuple(range(1, truth.ndim))
+    skill = ((forecast.mean(0) - truth) ** 2).mean(space) ** 0.5
+    expected = skill / truth.std(space), (forecast.var(0, ddof=1).mean(space) * 4 / 3) ** 0.5 / skill
+    actual = jax.jit(lambda x, y: (metrics.vrmse(x, truth=y), metrics.spread_skill_ratio(x, y, "paper")))(
+        forecast, truth
+    )
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_a_last_axis_that_may_be_space_is_never_taken_for_channels(score):
+    def shape(*frame, **options):
+        return jax.eval_shape(partial(score, **options), np.ones((3, 2, *frame)), np.ones((2, *frame))).shape
+
+    assert [shape(32, 32), shape(16, 8, channels=False), shape(16, 8, channels=True)] == [(2,), (2,), (2, 8)]
+    assert [shape(6, 2), shape(64, 64, 11), shape(4, 4, 4, 4)] == [(2, 2), (2, 11), (2, 4)]
+    for frame in [(16, 8), (128, 384), (512, 128), (4, 4), (32, 32, 16)]:
+        with pytest.raises(InputError, match="pass channels=True"):
+            shape(*frame)
+
+
 def test_pointwise_crps_matches_the_reference_in_every_channel():
     actual = fair_crps(ORACLE["ensemble"].swapaxes(0, 1), ORACLE["truth"])
     for channel in range(3):
@@ -143,10 +170,13 @@ def test_masked_loss_and_its_gradient_at_ties_match_upstream():
     np.testing.assert_allclose(gradient, ORACLE["lola_masked_loss_grad"], atol=1e-10)
 
 
+def power_spectrum(forecast):
+    return spectra.amplitude_spectrum(forecast) ** 2
+
+
 def test_spectra_and_their_error_match_lolas():
     ours, truth = (
-        np.asarray(jax.jit(jax.vmap(spectra.power_spectrum))(array))
-        for array in (ORACLE["ensemble"], ORACLE["truth"][:, None])
+        np.asarray(jax.jit(jax.vmap(power_spectrum))(array)) for array in (ORACLE["ensemble"], ORACLE["truth"][:, None])
     )
     edges = spectra.wavenumbers((24, 16))
     np.testing.assert_allclose(edges, ORACLE["lola_wavenumbers"], rtol=1e-6)
@@ -162,7 +192,7 @@ def test_spectrum_is_the_binned_full_fft_on_any_grid(grid):
     radii = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0)
     power, edges = abs(np.fft.fftn(field)) ** 2 / field.size, np.array([0, *spectra.wavenumbers(grid)]) + 1e-12
     expected = [power[(low < radii) & (radii <= high)].mean() for low, high in pairwise(edges)]
-    np.testing.assert_allclose(jax.jit(spectra.power_spectrum)(field[None, None, ..., None])[0, 0], expected, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(power_spectrum)(field[None, None, ..., None])[0, 0], expected, rtol=1e-5)
 
 
 @jax.jit

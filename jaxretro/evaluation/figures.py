@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from jaxretro.evaluation.results import REFERENCES, Evaluation, intervals, resample
+from jaxretro.evaluation.results import REFERENCES, TRUE_FRAMES, Evaluation, intervals, resample
 from jaxretro.scores.bootstrap import FIGURE_LEVEL
 
 P = ParamSpec("P")
@@ -33,8 +33,6 @@ _REFERENCE_PENS = {
     "climatology": Pen("#7b848c", "dashed"),
     "perturbed": Pen("#7b3294", "dashed"),
 }
-#: The rows that are made of the data's own frames, and so have its spectrum and its range.
-_TRUE_FRAMES = ["persistence", "climatology"]
 _STYLE: Any = {
     "font.size": 9,
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
@@ -78,6 +76,15 @@ def by_lead(axes: Axes, evaluation: Evaluation, metric: str, pens: dict[str, Pen
 
 
 @_chart
+def blow_ups_by_lead(axes: Axes, evaluation: Evaluation, pens: dict[str, Pen]) -> None:
+    counts = evaluation.blow_ups_by("lead")
+    for model, pen in pens.items():
+        _line(axes, counts.sel(model=model), pen)
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    _lead_axis(axes)
+
+
+@_chart
 def field_by_lead(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen]) -> None:
     _bands(axes, intervals(resample(evaluation.scores["crps"].sel(field=field)), FIGURE_LEVEL), pens, "crps")
     _lead_axis(axes)
@@ -111,7 +118,7 @@ def spectrum(axes: Axes, evaluation: Evaluation, field: str, pens: dict[str, Pen
     truth, forecasts = (scores[name].median("trajectory") for name in ("true_spectrum", "spectrum"))
     _line(axes, truth.where(truth > 0), TRUTH, linewidth=2.4)
     for model, pen in pens.items():
-        if model not in _TRUE_FRAMES:
+        if model not in TRUE_FRAMES:
             _line(axes, forecasts.sel(model=model).where(lambda power: power > 0), pen)
     axes.set_xlabel("wavenumber (cycles per cell)")
     if (truth > 0).any():
@@ -146,7 +153,7 @@ def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str)
         axes.fill_between(median[median.dims[0]], low, high, color=pen.color, alpha=0.15, linewidth=0)
     # A row on its way to infinity must not flatten the others.
     peaks = medians.max(medians.dims[1:]).to_series()
-    limit = 5 * np.fmax(peaks[_TRUE_FRAMES].max(), peaks.drop([*REFERENCES], errors="ignore").min())
+    limit = 5 * np.fmax(peaks[list(TRUE_FRAMES)].max(), peaks.drop([*REFERENCES], errors="ignore").min())
     top = min(axes.get_ylim()[1], limit) if limit > 0 else axes.get_ylim()[1]
     if metric == "ssr":
         axes.axhline(1, color="0.8", linewidth=1, zorder=0)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Key
 
 from jaxretro.averaging import average_down
-from jaxretro.binding import Binding
+from jaxretro.binding import Binding, Channel
 from jaxretro.data.spans import Spans
 from jaxretro.evaluation.plan import Plan
 from jaxretro.forecast import prepare
@@ -94,7 +94,15 @@ def _aligned(chunk: Chunk, every: int, grid: tuple[int, ...], order: tuple[int, 
 
 def _draw_frames(climate: Spans, binding: Binding, count: int, key: Array) -> Float[np.ndarray, "frame *space channel"]:
     draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(climate), size=count)
-    return np.concatenate([binding.select(climate[draw]) for draw in draws])
+    frames = [np.asarray(binding.select(climate[draw])) for draw in draws]
+    for draw, frame in zip(draws, frames, strict=True):
+        require_finite(frame, binding.names, climate[draw].source)
+    return np.concatenate(frames)
+
+
+def require_finite(truth: Float[np.ndarray, "... channel"], names: Sequence[str], source: str) -> None:
+    """Or the rows would be said to blow up."""
+    Binding(channels=tuple(Channel(name=name) for name in names)).check_values(truth, source)
 
 
 @partial(jax.jit, static_argnames="binding")

@@ -10,23 +10,24 @@ from jaxtyping import Array, Float, Int, Key
 from jaxretro.compilation import JitWithOptions
 from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.scores import metrics
-from jaxretro.scores.spectra import power_spectrum
+from jaxretro.scores.spectra import amplitude_spectrum
 
 Frames = Float[Array, "frame *space channel"]
 
 
 class TruthMeasures(NamedTuple):
     mean: Float[Array, "frame channel"]
-    variance: Float[Array, "frame channel"]
-    spectrum: Float[Array, "frame channel bin"]
+    deviation: Float[Array, "frame channel"]
+    amplitudes: Float[Array, "frame channel bin"]
 
 
 class ForecastMeasures(NamedTuple):
-    """`by_size` holds the CRPS, VRMSE and spread-skill ratio of the first members, for each of `ensemble_sizes`."""
+    """`by_size` holds the CRPS, RMSE and spread-skill ratio of the first members, for each of `ensemble_sizes`."""
 
     by_size: Float[Array, "frame channel size 3"]
     energy: Float[Array, "frame channel"]
-    spectrum: Float[Array, "frame channel bin"]
+    peak_error: Float[Array, "frame channel"]
+    amplitudes: Float[Array, "frame channel bin"]
     ranks: Int[Array, "frame channel rank"] | None
 
 
@@ -37,7 +38,7 @@ def ensemble_sizes(members: int) -> list[int]:
 
 @jax.jit
 def measure_truth(truth: Frames) -> TruthMeasures:
-    return TruthMeasures(metrics.grid_mean(truth), metrics.grid_variance(truth), power_spectrum(truth[None]))
+    return TruthMeasures(*metrics.grid_moments(truth), amplitude_spectrum(truth[None]))
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -51,12 +52,13 @@ def draw_tie_breaks(key: Key[Array, ""], first_step: int, shape: tuple[int, ...]
 @partial(JitWithOptions, static_argnames="conventions")
 def measure_forecast(forecast: Chunk, truth: Frames, tie_breaks: Frames, conventions: str) -> ForecastMeasures:
     def papers_scores(members: Chunk) -> Float[Array, "frame channel 3"]:
-        crps, vrmse = metrics.crps(members, truth), metrics.vrmse(members, truth, conventions)
-        return jnp.stack([crps, vrmse, metrics.spread_skill_ratio(members, truth, conventions)], axis=-1)
+        scores = metrics.crps, metrics.skill, partial(metrics.spread_skill_ratio, conventions=conventions)
+        return jnp.stack([score(members, truth, channels=True) for score in scores], axis=-1)
 
     return ForecastMeasures(
         jnp.stack([papers_scores(forecast[:size]) for size in ensemble_sizes(len(forecast))], axis=2),
-        metrics.energy_score(forecast, truth),
-        power_spectrum(forecast),
-        metrics.rank_histogram(forecast, truth, tie_breaks) if len(forecast) > 1 else None,
+        metrics.energy_score(forecast, truth, channels=True),
+        metrics.peak_error(forecast, truth, channels=True),
+        amplitude_spectrum(forecast),
+        metrics.rank_histogram(forecast, truth, tie_breaks, channels=True) if len(forecast) > 1 else None,
     )

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.film import Film
@@ -15,7 +15,9 @@ from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval
 #: The paper's.
 METRICS = ("crps", "vrmse", "ssr")
 ALL_METRICS = (*METRICS, "scaled_crps", "energy", "spectral_error")
-REFERENCES = ("persistence", "climatology", "perturbed")
+#: The rows that are made of the data's own frames, and so have its spectrum and its range.
+TRUE_FRAMES = ("persistence", "climatology")
+REFERENCES = (*TRUE_FRAMES, "perturbed")
 
 Breakdown = Literal["field", "lead", "regime", "size"]
 
@@ -34,8 +36,8 @@ class Evaluation:
     Attributes:
         scores: each of `ALL_METRICS` over `(model, trajectory, lead, field)`, with spectra, rank histograms and scores
             by ensemble size; its attributes record the method. `lead` counts frames of the data after the last one
-            given. A score is infinite where a member diverged, and NaN where it does not apply: past the end of a
-            shorter trajectory, or the spread of one member.
+            given. A score is infinite where a member is not finite, and NaN where it does not apply: past the end of a
+            shorter trajectory, or the spread of one member. `blown_up` also marks a member that is finite but far off.
         film: a few frames of the first trajectory.
         chosen_baseline: the row that the user asked to compare with, if any.
     """
@@ -78,9 +80,16 @@ class Evaluation:
         """The best model besides the baseline."""
         return self.best([model for model in self.simulators if model != self.baseline])
 
+    @property
+    def deciding_metric(self) -> str:
+        """The CRPS, and for several fields the scaled one, since their units would otherwise decide."""
+        several = self.scores.sizes["field"] > 1 and self.scores["field_scale"].notnull().any()
+        return "scaled_crps" if several else "crps"
+
     def best(self, models: list[str]) -> str:
-        """The one with the lowest CRPS."""
-        return min(models, key=lambda model: self.median(model).median)
+        """The one with the lowest `deciding_metric`, of those that do not blow up clearly more often than another."""
+        stable = [model for model in models if not any(self.is_less_stable(model, other) for other in models)]
+        return min(stable, key=lambda model: self.median(model, self.deciding_metric).median)
 
     def members(self, model: str) -> int:
         return int(self.scores["members"].sel(model=model))
@@ -89,8 +98,22 @@ class Evaluation:
         """The unweighted mean over leads and fields."""
         return self.scores[metric].sel(model=model).mean(["lead", "field"]).values
 
-    def diverged(self, model: str) -> int:
-        return int(np.isinf(self.per_trajectory(model, "crps")).sum())
+    def blown_up(self, model: str) -> Bool[np.ndarray, " trajectory"]:
+        return self.scores["blown_up"].sel(model=model).any(["lead", "field"]).values
+
+    def blow_ups(self, model: str) -> int:
+        """On how many trajectories a member blew up, to finite values or not. A median does not show these."""
+        return int(self.blown_up(model).sum())
+
+    def blow_ups_by(self, by: Breakdown) -> xr.DataArray:
+        """Over `(model, by)`. Each size has the count of the whole ensemble."""
+        blown = self.scores["blown_up"].any([axis for axis in ("lead", "field") if axis != by])
+        counts = (blown.groupby("regime") if by == "regime" else blown).sum("trajectory")
+        return counts.broadcast_like(self.scores[by] if by == "size" else counts).transpose("model", by)
+
+    def is_less_stable(self, model: str, other: str) -> bool:
+        """Whether it blows up more often than chance would explain."""
+        return bootstrap.clearly_more(self.blown_up(model), self.blown_up(other))
 
     def summary(self, metrics: tuple[str, ...] = METRICS) -> list[Row]:
         """The bootstrap median over trajectories, with its 95% interval. One member has no spread-skill row."""

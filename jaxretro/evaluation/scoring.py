@@ -36,17 +36,19 @@ from jaxretro.evaluation.results import REFERENCES, Evaluation
 from jaxretro.evaluation.resuming import Kept, identify
 from jaxretro.evaluation.sizing import fit_evaluation
 from jaxretro.evaluation.tally import Tally
+from jaxretro.evaluation.verdict import describe_blow_ups
 from jaxretro.memory import Fit
 from jaxretro.progress import progress_bar
 from jaxretro.rolling import place
 from jaxretro.scores.bootstrap import RESAMPLES
-from jaxretro.scores.conventions import find_conventions
+from jaxretro.scores.conventions import DEFAULT, find_conventions
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PERTURBATION = 0.1
+_MOST_MEMBERS = 4096
 
 
 class _Measured(NamedTuple):
@@ -79,7 +81,7 @@ def evaluate(
     seed: int = 0,
     baseline: str | None = None,
     perturbation: float | None = None,
-    conventions: str = "paper",
+    conventions: str = DEFAULT,
     regimes: Sequence[str] | None = None,
     devices: Sequence[jax.Device] | None = None,
     memory_gb: float | None = None,
@@ -98,7 +100,7 @@ def evaluate(
         baseline: the row that the verdict compares with; by default, the best deterministic model.
         perturbation: the size of the perturbed row's initial spread, as a share of the climate's standard deviation;
             0.1 by default, and 0 for no such row. It perturbs `baseline`, or else the last deterministic model.
-        conventions: `paper`, `lola` or `the_well`: whose VRMSE and spread-skill ratio.
+        conventions: `unit_free`, `paper`, `lola` or `the_well`: whose VRMSE and spread-skill ratio.
         regimes: a label for each trajectory. For a Well dataset they come from the names of its files.
         devices: those that share the work; all of this host's by default.
         memory_gb: what it may take on each device; by default, what is free there.
@@ -110,6 +112,8 @@ def evaluate(
     data, pool = list(data), list(data if climate is None else climate)
     if len(regimes) != len(data):
         raise InputError(f"regimes must label each of the {len(data)} trajectories; got {len(regimes)} labels")
+    if not isinstance(seed, int | np.integer) or not -(2**63) <= seed < 2**63:
+        raise InputError(f"seed must be a whole number of at most 64 bits; got {seed!r}")
     constants = find_conventions(conventions)
     teams = _teams(len(data), devices)
     models, perturbed, amplitude, plan, fit = set_up(
@@ -150,7 +154,10 @@ def evaluate(
         **constants._asdict(),
         "resamples": RESAMPLES,
     }
-    return Evaluation(scores, film, baseline)
+    evaluation = Evaluation(scores, film, baseline)
+    for line in describe_blow_ups(evaluation):
+        log.warning("%s", line)
+    return evaluation
 
 
 def set_up(
@@ -162,13 +169,18 @@ def set_up(
     steps: int | None = None,
     baseline: str | None = None,
     perturbation: float | None = None,
-    conventions: str = "paper",
+    conventions: str = DEFAULT,
     devices: Sequence[jax.Device] | None = None,
     memory_gb: float | None = None,
 ) -> Setup:
     """All that `evaluate` checks, plans and compiles before it forecasts."""
     if not data or not climate:
         raise InputError("there are no trajectories to score")
+    for name, count in {"members": members, "start": start or 1, "steps": steps or 1}.items():
+        if not isinstance(count, int | np.integer):
+            raise InputError(f"{name} must be a whole number; got {count!r}")
+    if members > _MOST_MEMBERS:
+        raise InputError(f"members must be at most {_MOST_MEMBERS}, since scores compare every pair; got {members}")
     amplitude = DEFAULT_PERTURBATION if perturbation is None else perturbation
     if not 0 <= amplitude < math.inf:
         raise InputError(f"perturbation must be a finite number of at least 0; got {perturbation}")
@@ -221,7 +233,7 @@ def _score(
 ) -> tuple[Tally, Film]:
     """`rows` and `devices` have an entry for each team."""
     teams = len(rows)
-    tally, film = Tally(plan, {name: row.members for name, row in rows[0].items()}), Film(plan)
+    tally, film = Tally(plan, {name: row.members for name, row in rows[0].items()}, conventions), Film(plan)
     remaining = [index for index in range(len(data)) if not (kept and _restore(kept, index, tally, film))]
     if len(remaining) < len(data):
         log.info("Resuming: %d of %d trajectories are scored already", len(data) - len(remaining), len(data))
@@ -242,6 +254,7 @@ def _score(
                 if shots is not None:
                     film.add(part, *jax.device_get(shots))
                 chunks.append(jax.device_get(measures))
+                forecasters.require_finite(chunks[-1][0].mean, plan.binding.names, data[index].source)
                 progress.advance(bar, len(part))
                 if part.stop == plan.lengths[index]:
                     tally.add(index, *_joined(chunks, part.stop))

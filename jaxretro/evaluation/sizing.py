@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxretro.devices import ABSENT
+from jaxretro.errors import MemoryLimitError
 from jaxretro.evaluation.measures import measure_forecast
 from jaxretro.evaluation.plan import Plan
 from jaxretro.evaluation.results import REFERENCES
 from jaxretro.forecast import prepare
 from jaxretro.forecast_sizing import halvings, limited, remedies
-from jaxretro.memory import Fit, Program, Settings, bytes_per_device, fit, memory_limit, resident_bytes
+from jaxretro.memory import Fit, Program, Settings, bytes_per_device, fit, gigabytes, memory_limit, resident_bytes
 from jaxretro.rolling import Rollout
 from jaxretro.simulator import Simulator
 from jaxretro.trajectory import Trajectory
@@ -39,6 +40,12 @@ def fit_evaluation(
     states = sum(row.members * bytes_per_device(row.history.fields) for row in rows)
     frame_bytes = 4 * math.prod(plan.grid) * len(plan.binding.names)
     chunk_frame = _CHUNKS_IN_FLIGHT * (len(models) + len(REFERENCES)) * members * frame_bytes
+    limit = memory_limit(team, memory_gb, resident_bytes(list(models.values()), team[0]))
+    if memory_gb is None and chunk_frame > limit:  # the exact need, which takes long to find, would help nobody
+        raise MemoryLimitError(
+            f"one frame of {members} members needs {gigabytes(chunk_frame)} GB on each device, and the limit is "
+            f"{gigabytes(limit)} GB; take fewer members"
+        )
 
     def trace(settings: Settings) -> list[Program]:
         held = weights + states + settings["chunk"] * chunk_frame
@@ -52,7 +59,6 @@ def fit_evaluation(
         return [Program(each, held) for each in traced]
 
     choices = halvings(rows, lambda share: max(int(share * plan.chunk) // plan.unit, 1) * plan.unit)
-    limit = memory_limit(team, memory_gb, resident_bytes(list(models.values()), team[0]))
     with nullcontext() if ABSENT.value else jax.default_device(team[0]):  # as when they run, so that they compile once
         return fit(choices, trace, limit, f"score fewer models at once, or {remedies(memory_gb)}")
 

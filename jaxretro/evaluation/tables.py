@@ -18,25 +18,30 @@ _GAINS = "baseline", "improvement", "improvement_low", "improvement_high"
 
 def write_tables(evaluation: Evaluation, folder: Path) -> None:
     _write(folder / "summary.csv", Row._fields, evaluation.summary())
-    _write(folder / "overall.csv", (*Row._fields, *_GAINS), _overall(evaluation))
+    _write(folder / "overall.csv", (*Row._fields, *_GAINS, "blow_ups"), _overall(evaluation))
     for by in get_args(Breakdown):
-        _write(folder / f"by_{by}.csv", ("model", "metric", by, *Interval._fields, *_GAINS), _by(evaluation, by))
+        _write(
+            folder / f"by_{by}.csv",
+            ("model", "metric", by, *Interval._fields, *_GAINS, "blow_ups"),
+            _by(evaluation, by),
+        )
 
 
 def _overall(evaluation: Evaluation) -> Iterator[Line]:
     baseline = evaluation.baseline
     for row in evaluation.summary(ALL_METRICS):
-        yield *row, *_gains(row.metric, baseline, evaluation.improvement(row.model, baseline, row.metric))
+        gain = evaluation.improvement(row.model, baseline, row.metric)
+        yield *row, *_gains(row.metric, baseline, gain), evaluation.blow_ups(row.model)
 
 
 def _by(evaluation: Evaluation, by: Breakdown) -> Iterator[Line]:
-    baseline = evaluation.baseline
+    baseline, blow_ups = evaluation.baseline, evaluation.blow_ups_by(by).values
     for metric in METRICS if by == "size" else ALL_METRICS:
         medians, gains = evaluation.medians(metric, by), evaluation.improvements(metric, by)
-        for model, scores, changes in zip(evaluation.models, medians.values, gains.values, strict=True):
-            for label, score, change in zip(medians[by].values.tolist(), scores, changes, strict=True):
+        for model, *columns in zip(evaluation.models, medians.values, gains.values, blow_ups, strict=True):
+            for label, score, change, count in zip(medians[by].values.tolist(), *columns, strict=True):
                 if not np.isnan(score[0]):
-                    yield model, metric, label, *score, *_gains(metric, baseline, change)
+                    yield model, metric, label, *score, *_gains(metric, baseline, change), count
 
 
 def _gains(metric: str, baseline: str, gain: Iterable[float]) -> Line:

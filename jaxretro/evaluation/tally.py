@@ -1,5 +1,6 @@
 """Gathering each trajectory's measures into the labelled scores of an evaluation."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,16 +9,19 @@ from jaxtyping import ArrayLike, Float
 
 from jaxretro.evaluation.measures import ForecastMeasures, TruthMeasures, ensemble_sizes
 from jaxretro.evaluation.plan import Plan
-from jaxretro.evaluation.results import ALL_METRICS, METRICS
+from jaxretro.evaluation.results import ALL_METRICS, METRICS, TRUE_FRAMES
+from jaxretro.scores.metrics import pooled_deviation, vrmse_scale
 from jaxretro.scores.spectra import spectral_error, wavenumbers
 
 #: As a share of the true frame's variance, so that the spectral error has no units.
 _SPECTRAL_FLOOR = 1e-6
-#: A field that varies by less than this share of its mean is constant but for float32's rounding.
-_ROUNDING = 1e-6
+#: A forecast has blown up where it is this many times further off than any true frame is.
+_BLOW_UP = 10
+#: In a field's units squared, and so beyond float32 for fields that are not.
+_SQUARES = ("spectrum", "true_spectrum", "true_variance")
 
 _DIMENSIONS = {
-    **dict.fromkeys(ALL_METRICS, ("model", "trajectory", "lead", "field")),
+    **dict.fromkeys((*ALL_METRICS, "peak_error"), ("model", "trajectory", "lead", "field")),
     **{f"{metric}_by_size": ("model", "trajectory", "size", "lead") for metric in METRICS},
     "rank_histogram": ("model", "trajectory", "field", "rank"),
     "spectrum": ("model", "trajectory", "field", "wavenumber"),
@@ -30,8 +34,9 @@ _DIMENSIONS = {
 class Tally:
     """Threads may add different trajectories at once. What is never added stays NaN."""
 
-    def __init__(self, plan: Plan, members: Mapping[str, int]) -> None:
+    def __init__(self, plan: Plan, members: Mapping[str, int], conventions: str) -> None:
         self.members, most = members, max(members.values())
+        self.conventions, self.points = conventions, math.prod(plan.grid)
         self.labels = {
             "model": np.array(list(members)),
             "trajectory": np.arange(len(plan.lengths)),
@@ -42,14 +47,14 @@ class Tally:
             "wavenumber": wavenumbers(plan.grid),
         }
         self.arrays = {
-            name: np.full([len(self.labels[axis]) for axis in axes], np.nan, np.float32)
+            name: np.full([len(self.labels[axis]) for axis in axes], np.nan, float if name in _SQUARES else np.float32)
             for name, axes in _DIMENSIONS.items()
         }
 
     def add(self, index: int, truth: TruthMeasures, forecasts: Mapping[str, ForecastMeasures]) -> None:
         """Takes the measures of all of a trajectory's frames."""
-        self._write((index,), true_spectrum=truth.spectrum.mean(axis=0))
-        self._write((index,), true_mean=truth.mean, true_variance=truth.variance)
+        self._write((index,), true_spectrum=_squared(truth.amplitudes).mean(axis=0))
+        self._write((index,), true_mean=truth.mean, true_variance=_squared(truth.deviation))
         for row, name in enumerate(self.members):
             with np.errstate(all="ignore"):  # diverged members and uniform fields are dealt with by name
                 self._write((row, index), **self._scores(forecasts[name], truth))
@@ -62,24 +67,33 @@ class Tally:
 
     def finish(self) -> xr.Dataset:
         scores = xr.Dataset({name: (axes, self.arrays[name]) for name, axes in _DIMENSIONS.items()}, self.labels)
-        scale = _field_scale(scores["true_mean"].astype(float), scores["true_variance"].astype(float))
-        scaled = (scores["crps"] / scale).where(~np.isinf(scores["crps"]), np.inf)
-        return scores.assign(field_scale=scale, scaled_crps=scaled).assign_coords(
+        scale = _field_scale(scores)
+        with np.errstate(over="ignore"):
+            scaled = (scores["crps"] / scale).where(~np.isinf(scores["crps"]), np.inf)
+        return scores.assign(field_scale=scale, scaled_crps=scaled, blown_up=_blown_up(scores, scale)).assign_coords(
             members=("model", list(self.members.values()))
         )
 
     def _scores(self, forecast: ForecastMeasures, truth: TruthMeasures) -> dict[str, np.ndarray]:
         # Infinity, not NaN: means skip NaN, and a member that diverged must not be averaged away.
         finite = np.isfinite(forecast.by_size[..., 0]) & np.isfinite(forecast.by_size[..., 1])
-        by_size = np.where(finite[..., None], forecast.by_size, np.inf)
+        by_size = np.array(forecast.by_size)
+        # Here and not on the device, since it takes all of a trajectory's frames.
+        scale = vrmse_scale(truth.mean, truth.deviation, self.points, self.conventions, np)
+        by_size[..., METRICS.index("vrmse")] /= np.expand_dims(scale, -1)
+        by_size[~finite] = np.inf
         by_size[:, :, 0, METRICS.index("ssr")] = np.nan  # one member has no spread
         finite = finite[:, :, -1]
 
-        spectra = np.asarray(forecast.spectrum), np.asarray(truth.spectrum)
-        spectral = spectral_error(*spectra, self.labels["wavenumber"], _SPECTRAL_FLOOR * truth.variance)
-        spectral = np.where((truth.variance > 0) | ~finite, _or_infinity(spectral), np.nan)
-        scores = {"energy": _or_infinity(forecast.energy), "spectral_error": spectral}
-        scores["spectrum"] = _or_infinity(forecast.spectrum).mean(axis=0)
+        power, true_power, variance = map(_squared, (forecast.amplitudes, truth.amplitudes, truth.deviation))
+        spectral = spectral_error(power, true_power, self.labels["wavenumber"], _SPECTRAL_FLOOR * variance)
+        spectral = np.where((variance > 0) | ~finite, _or_infinity(spectral), np.nan)
+        scores = {
+            "energy": _or_infinity(forecast.energy),
+            "spectral_error": spectral,
+            "peak_error": np.asarray(forecast.peak_error),
+        }
+        scores["spectrum"] = _or_infinity(power).mean(axis=0)
         for metric, values in zip(METRICS, np.moveaxis(by_size, -1, 0), strict=True):
             scores[metric] = values[..., -1]
             scores[f"{metric}_by_size"] = (np.nansum(values, axis=1) / (~np.isnan(values)).sum(axis=1)).T
@@ -97,11 +111,24 @@ def _or_infinity(values: Float[ArrayLike, "*shape"]) -> Float[np.ndarray, "*shap
     return np.where(np.isfinite(values), values, np.inf)
 
 
-def _field_scale(mean: xr.DataArray, variance: xr.DataArray) -> xr.DataArray:
+def _squared(values: Float[ArrayLike, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    return np.square(values, dtype=float)
+
+
+def _field_scale(scores: xr.Dataset) -> xr.DataArray:
     """Each field's standard deviation over all scored frames; NaN if it is constant.
 
     Not each frame's own, which is 0 for a flow that starts at rest and would let that frame decide the mean.
     """
-    frames = ["trajectory", "lead"]
-    scale = (variance.mean(frames) + mean.var(frames)) ** 0.5
-    return scale.where(scale > _ROUNDING * abs(mean.mean(frames))).astype(np.float32)
+    mean, variance = scores["true_mean"].values.astype(float), scores["true_variance"].values
+    scored = ~np.isnan(mean[..., 0])
+    return xr.DataArray(np.float32(pooled_deviation(mean[scored], np.sqrt(variance[scored]), np)), dims="field")
+
+
+def _blown_up(scores: xr.Dataset, scale: xr.DataArray) -> xr.DataArray:
+    """Where a member is not finite, or is far outside all that the data holds."""
+    errors = scores["peak_error"].astype(float)
+    reach = errors.sel(model=list(TRUE_FRAMES)).max(["model", "trajectory", "lead"])
+    # True frames do not differ in a steady field. One that is always zero has no size to compare with at all.
+    reach = np.fmax(reach, scale.fillna(abs(scores["true_mean"]).max(["trajectory", "lead"])))
+    return (errors > _BLOW_UP * reach.where(reach > 0)) | np.isinf(errors) | np.isinf(scores["crps"])

@@ -13,7 +13,7 @@ _CALIBRATED = 0.8, 1.25
 
 
 class Verdict(NamedTuple):
-    """On the best model, which is `better` only if it beats both the baseline and the references."""
+    """On the best model, which is `better` only if it never blows up, and beats the baseline and the references."""
 
     outcome: Outcome
     headline: str
@@ -27,47 +27,71 @@ def judge(gain: Interval, trajectories: int) -> Outcome:
     return "better" if gain.low > 0 else "worse" if gain.high < 0 else "unclear"
 
 
+def compare(evaluation: Evaluation, model: str, other: str) -> Outcome:
+    """Blow-ups come first. A row that has any is never the better one, whatever its median."""
+    count = evaluation.scores.sizes["trajectory"]
+    outcome = judge(evaluation.improvement(model, other, evaluation.deciding_metric), count)
+    if evaluation.is_less_stable(model, other):
+        return "worse"
+    if evaluation.is_less_stable(other, model):
+        outcome = "better"
+    elif outcome == "worse" and evaluation.blow_ups(other) > evaluation.blow_ups(model):
+        return "unclear"
+    return "unclear" if outcome == "better" and evaluation.blow_ups(model) else outcome
+
+
 def reach_verdict(evaluation: Evaluation) -> Verdict:
     model, baseline, count = evaluation.candidate, evaluation.baseline, evaluation.scores.sizes["trajectory"]
-    reference = evaluation.best(evaluation.references)
+    reference, deciding = evaluation.best(evaluation.references), evaluation.deciding_metric
+    title = "CRPS" if deciding == "crps" else "Scaled CRPS"
 
-    def against(other: str, metric: str = "crps") -> Outcome:
-        return judge(evaluation.improvement(model, other, metric), count)
-
-    def change(title: str, other: str, metric: str = "crps") -> str:
+    def change(title: str, other: str, metric: str) -> str:
         return f"{title} against {other}: {_in_words(evaluation.improvement(model, other, metric), count)}."
 
-    outcome, over_reference = against(baseline), against(reference)
-    findings, caveats = [change("CRPS", baseline), change("VRMSE", baseline, "vrmse")], []
-    if evaluation.scores.sizes["field"] > 1:
-        findings.append(change("Scaled CRPS", baseline, "scaled_crps"))
-        if outcome == "better" and against(baseline, "scaled_crps") != "better":
-            caveats.append("The gain is not clear once all fields weigh alike: it rests on the largest.")
+    def is_beaten(row: str) -> bool:
+        return evaluation.median(reference, deciding).median < evaluation.median(row, deciding).median
 
-    headline = _headline(outcome, model, baseline, count)
+    outcome, over_reference = compare(evaluation, model, baseline), compare(evaluation, model, reference)
+    findings, caveats = [change(title, baseline, deciding), change("VRMSE", baseline, "vrmse")], []
+    headline, lower = _headline(evaluation, outcome, count), f"a lower {title[:-4].lower()}CRPS"
     if reference != baseline:
-        findings.append(change("CRPS", reference))
+        findings.append(change(title, reference, deciding))
         if over_reference == "worse":
             headline += f", {'but' if outcome == 'better' else 'and'} the reference row {reference} wins"
         elif outcome == "better" and over_reference == "unclear":
             headline += f", but not clearly better than the reference row {reference}"
-    if evaluation.best([model, reference]) == reference:
+    if is_beaten(model):
         doubt = "" if over_reference == "worse" else ", though not clearly"
-        caveats.append(f"A reference row wins{doubt}: {reference} has a lower CRPS than {model}.")
-    elif reference != baseline and evaluation.best([baseline, reference]) == reference:
-        findings.append(f"Even {reference} has a lower CRPS than {baseline}.")
+        caveats.append(f"A reference row wins{doubt}: {reference} has {lower} than {model}.")
+    elif is_beaten(baseline):
+        findings.append(f"Even {reference} has {lower} than {baseline}.")
 
     findings += _calibration(evaluation, model)
     overall = "unclear" if outcome == "better" and over_reference != "better" else outcome
-    return Verdict(overall, f"{headline}.", findings, caveats + _doubts(evaluation, count))
+    return Verdict(
+        overall, f"{headline}.", findings, caveats + describe_blow_ups(evaluation) + _doubts(evaluation, count)
+    )
 
 
-def _headline(outcome: Outcome, model: str, baseline: str, count: int) -> str:
+def describe_blow_ups(evaluation: Evaluation) -> list[str]:
+    return [f"{row} {_blows_up(evaluation, row)}." for row in evaluation.models if evaluation.blow_ups(row)]
+
+
+def _blows_up(evaluation: Evaluation, row: str) -> str:
+    return f"blows up on {evaluation.blow_ups(row)} of {evaluation.scores.sizes['trajectory']} trajectories"
+
+
+def _headline(evaluation: Evaluation, outcome: Outcome, count: int) -> str:
+    model, baseline = evaluation.candidate, evaluation.baseline
+    if evaluation.blow_ups(model):
+        counts = f"{_blows_up(evaluation, model)} ({baseline}: {evaluation.blow_ups(baseline)})"
+        return f"{model} is worse than {baseline}: it {counts}" if outcome == "worse" else f"{model} {counts}"
     if count < FEWEST_TRAJECTORIES:
         return f"Too few trajectories to tell whether {model} is better than {baseline}"
+    which = f", which {_blows_up(evaluation, baseline)}" if evaluation.blow_ups(baseline) else ""
     if outcome == "unclear":
-        return f"There is no clear difference between {model} and {baseline}"
-    return f"{model} is {outcome} than {baseline}"
+        return f"There is no clear difference between {model} and {baseline}{which}"
+    return f"{model} is {outcome} than {baseline}{which}"
 
 
 def _in_words(gain: Interval, count: int) -> str:
@@ -96,11 +120,7 @@ def _calibration(evaluation: Evaluation, model: str) -> list[str]:
 
 
 def _doubts(evaluation: Evaluation, count: int) -> list[str]:
-    doubts = [
-        f"{model} gave non-finite values on {evaluation.diverged(model)} trajectories, which count as infinitely bad."
-        for model in evaluation.models
-        if evaluation.diverged(model)
-    ]
+    doubts = []
     if count < FEWEST_TRAJECTORIES:
         doubts.append(f"A 95% interval takes at least {FEWEST_TRAJECTORIES} trajectories, and this scores {count}.")
     elif count < _ENOUGH_TRAJECTORIES:

@@ -1,9 +1,10 @@
 """The paper's bootstrap over trajectories (section D.2). NaN is a score that does not apply, and is left out."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 RESAMPLES = 100
 #: The paper's levels of confidence, in percent.
@@ -30,6 +31,15 @@ def bootstrap_improvement(
     """How much lower the median is than the baseline's, in percent, on the same resamples."""
     samples = percent_lower(resampled_medians(scores, seed), resampled_medians(baseline, seed))
     return Interval(*interval(samples).tolist())
+
+
+def clearly_more(events: Bool[np.ndarray, " trajectory"], others: Bool[np.ndarray, " trajectory"]) -> bool:
+    """Whether `events` are the more frequent, by a two-sided sign test at the tables' level."""
+    more, differing = int((events & ~others).sum()), int((events != others).sum())
+    return (
+        200 * sum(math.comb(differing, count) for count in range(more, differing + 1))
+        < (100 - TABLE_LEVEL) * 2**differing
+    )
 
 
 def resampled_medians(

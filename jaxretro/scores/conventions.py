@@ -11,14 +11,18 @@ class Conventions(NamedTuple):
         variance_ddof: 0 for the truth's population variance, 1 for the unbiased one.
         variance_epsilon: added to that variance in the VRMSE.
         ratio_epsilon: added to both the corrected spread and the skill in their ratio.
+        variance_share: added to that variance too, as a share of the field's variance over all frames.
     """
 
     variance_ddof: int
     variance_epsilon: float
     ratio_epsilon: float
+    variance_share: float = 0.0
 
 
+DEFAULT = "unit_free"
 CONVENTIONS = {
+    DEFAULT: Conventions(0, 0.0, 0.0, 1e-6),  # the paper's, for a field of variance 1
     "paper": Conventions(0, 1e-6, 0.0),
     "lola": Conventions(1, 1e-6, 1e-3),
     "the_well": Conventions(1, 1e-7, 0.0),  # it has no spread-skill ratio, so that is the paper's

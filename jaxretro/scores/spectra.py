@@ -8,7 +8,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.scores.metrics import Forecast, member_sum, without_offset
+from jaxretro.scores.metrics import Forecast, member_sum, per_frame, unit_of, without_offset
 
 _NYQUIST = 0.5
 
@@ -20,22 +20,23 @@ def wavenumbers(grid: tuple[int, ...]) -> Float[np.ndarray, " bin"]:
     return np.linspace(0, math.hypot(*(size // 2 / size for size in sizes)), bins + 1)[1:]
 
 
-def power_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
-    """The mean of the members' own spectra, and not the spectrum of their mean, which is smoother than any of them.
+def amplitude_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
+    """The root of the power spectrum, which itself may be beyond float32.
 
+    It is the mean of the members' own powers, and not the power of their mean, which is smoother than any of them.
     A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. None has k = 0.
     """
     forecast = jnp.asarray(forecast, jnp.float32)
-    grid = forecast.shape[2:-1]
+    grid, unit = forecast.shape[2:-1], unit_of(member_sum(lambda member: abs(without_offset(member)), forecast))
 
     def mode_power(member: Array) -> Array:
-        modes = jnp.fft.rfftn(jnp.moveaxis(without_offset(member), -1, 1), axes=range(2, member.ndim))
+        modes = jnp.fft.rfftn(jnp.moveaxis(without_offset(member) / unit, -1, 1), axes=range(2, member.ndim))
         return modes.real**2 + modes.imag**2
 
     power = rearrange(member_sum(mode_power, forecast) / len(forecast), "time channel ... -> (...) time channel")
     bins, weights = _binning(grid)
     binned = jax.ops.segment_sum(power * weights[:, None, None], bins, len(wavenumbers(grid)) + 1)
-    return jnp.moveaxis(binned[1:], 0, -1)
+    return per_frame(unit)[..., None] * jnp.sqrt(jnp.moveaxis(binned[1:], 0, -1))
 
 
 def spectral_error(
