@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import jax
 
+import jaxretro.workarounds  # noqa: F401  (all that compiles imports this module)
+
 
 class AbsentGpus(NamedTuple):
     """Devices that can be compiled for, and no more."""

@@ -37,7 +37,7 @@ class Check(NamedTuple):
 def checks(gpu: bool, scratch: Path, upstream: dict[str, str]) -> list[Check]:
     pytest = ["-m", "pytest", "-q", "-o", "addopts=", "--tb=short", *["-n", 6] * gpu]
     parity = [f"tests/test_{family}_parity.py" for family in ("walrus", "lola", "poseidon")]
-    as_for_users = {"JAX_DEFAULT_MATMUL_PRECISION": "default"}  # the tests would otherwise turn TF32 off everywhere
+    as_for_users = {"TEST_AS_USER": "1"}  # the tests would otherwise turn off TF32 and most of the optimiser
     probe = [ROOT / "scripts/gpu_probes.py"]
     steps = 300 if gpu else 4
     demo = [f"base.steps={steps}", f"retrofit.steps={steps}", "data.train=8", "data.valid=2", "data.test=4"]

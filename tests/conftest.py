@@ -10,14 +10,16 @@ if not shutil.which("nvidia-smi"):  # CUDA's plugin, if it is there, then serves
 jax.config.update("jax_num_cpu_devices", 4)
 # Swapped batch, member and time axes would otherwise broadcast without complaint.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Most of the tests' time would go into LLVM's optimiser.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # and a third of the rest into MLIR's, which later releases cannot do without
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-# On a GPU: no TF32, whose error is above the tests' tolerances, and memory left for the commands that tests start.
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-jax.config.update("jax_default_matmul_precision", os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest"))
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # leaves a GPU's memory for the commands that tests start
+if not os.environ.get("TEST_AS_USER"):
+    # Most of the tests' time would go into LLVM's optimiser.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # and a third of the rest into MLIR's, which later releases cannot do without
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    # On a GPU, TF32's error is above the tests' tolerances.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    jax.config.update("jax_default_matmul_precision", "highest")
 # Tests share a compilation cache with the commands that they start, and leave the user's alone.
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

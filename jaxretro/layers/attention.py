@@ -109,7 +109,7 @@ def attend_briefly(
         logits = (query[:, :, None] * key[:, None]).sum(axis=-1) + bias[None, :, :, None]
         return (jax.nn.softmax(logits, axis=2)[..., None] * value[:, None]).sum(axis=2)
 
-    # jaxlib 0.10.2 compiles the sums above to wrong results on a CPU, once the arrays are large.
+    # A CPU is faster with small matrix products.
     def products(query: Array, key: Array, value: Array) -> Array:
         logits = jnp.einsum("nhtw,nhsw->nhts", query, key) + jnp.moveaxis(bias, -1, 0)[None]
         return jnp.einsum("nhts,nhsw->nhtw", jax.nn.softmax(logits), value)
