@@ -16,9 +16,9 @@ def _keep_sums_from_ynnpack() -> None:
 
     plain = compiler.get_compile_options
 
-    def mended(*arguments: Any, env_options_overrides: dict[str, str] | None = None, **others: Any) -> Any:
+    def mended(*, env_options_overrides: dict[str, str] | None = None, **others: Any) -> Any:
         options = {"xla_cpu_experimental_ynn_fusion_type": _WITHOUT_REDUCTIONS} | (env_options_overrides or {})
-        return plain(*arguments, env_options_overrides=options, **others)
+        return plain(env_options_overrides=options, **others)
 
     compiler.get_compile_options = mended  # type: ignore[assignment]
 
