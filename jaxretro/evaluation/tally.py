@@ -122,7 +122,9 @@ def _field_scale(scores: xr.Dataset) -> xr.DataArray:
     """
     mean, variance = scores["true_mean"].values.astype(float), scores["true_variance"].values
     scored = ~np.isnan(mean[..., 0])
-    return xr.DataArray(np.float32(pooled_deviation(mean[scored], np.sqrt(variance[scored]), np)), dims="field")
+    return xr.DataArray(
+        np.asarray(pooled_deviation(mean[scored], np.sqrt(variance[scored]), np), np.float32), dims="field"
+    )
 
 
 def _blown_up(scores: xr.Dataset, scale: xr.DataArray) -> xr.DataArray:
@@ -130,5 +132,5 @@ def _blown_up(scores: xr.Dataset, scale: xr.DataArray) -> xr.DataArray:
     errors = scores["peak_error"].astype(float)
     reach = errors.sel(model=list(TRUE_FRAMES)).max(["model", "trajectory", "lead"])
     # True frames do not differ in a steady field. One that is always zero has no size to compare with at all.
-    reach = np.fmax(reach, scale.fillna(abs(scores["true_mean"]).max(["trajectory", "lead"])))
+    reach = reach.clip(min=scale.fillna(abs(scores["true_mean"]).max(["trajectory", "lead"])))
     return (errors > _BLOW_UP * reach.where(reach > 0)) | np.isinf(errors) | np.isinf(scores["crps"])

@@ -70,7 +70,7 @@ def vrmse_scale(
 ) -> Float[ArrayLike, "time channel"]:
     """What the VRMSE divides by, from the truth's `grid_moments`. `xp` is NumPy or its JAX twin."""
     ddof, epsilon, _, share = find_conventions(conventions)
-    overall = pooled_deviation(mean, deviation, xp)[None]
+    overall = xp.expand_dims(pooled_deviation(mean, deviation, xp), 0)
     floor = share**0.5 * overall if share else epsilon**0.5
     return xp.hypot(deviation * xp.sqrt(xp.divide(points, points - ddof)), floor)
 
