@@ -46,7 +46,8 @@ def reach_verdict(evaluation: Evaluation) -> Verdict:
     title = "CRPS" if deciding == "crps" else "Scaled CRPS"
 
     def change(title: str, other: str, metric: str) -> str:
-        return f"{title} against {other}: {_in_words(evaluation.improvement(model, other, metric), count)}."
+        hidden = ", by medians that hide blow-ups" * bool(evaluation.blow_ups(model) or evaluation.blow_ups(other))
+        return f"{title} against {other}{hidden}: {_in_words(evaluation.improvement(model, other, metric), count)}."
 
     def is_beaten(row: str) -> bool:
         return evaluation.median(reference, deciding).median < evaluation.median(row, deciding).median
