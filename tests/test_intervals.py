@@ -97,6 +97,12 @@ def test_models_for_any_interval_and_data_without_times_stay_free(sim):
     assert make_plan(sim.with_interval(None), [odd], CONFIG, None).sim.binding.interval == 0.7
 
 
+def test_a_converted_walrus_is_free_until_it_is_told_or_trained(walrus):
+    sim, data = walrus["periodic_2d"].sim, walrus["periodic_2d"].data
+    assert (sim.bind(data[0]).binding.step, sim.with_interval(0.5).bind(data[0]).time_stride) == (None, 2)
+    assert make_plan(sim, data, CONFIG, None).sim.binding.interval == 0.25
+
+
 def test_gaps_are_not_trained_across():
     data = [clock(GAPPED), clock([0, 0.5, 1.5, 2])]
     windows = Windows(Extrapolator(), data, max_stride=2)

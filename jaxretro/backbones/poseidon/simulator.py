@@ -57,11 +57,11 @@ class Poseidon(Simulator):
     def for_data(cls, config: PoseidonConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
         if config.trainer:
             raise InputError("model.trainer describes a converted run; a Poseidon from scratch takes none")
-        config, binding = _fit(config, data, time_stride=1)
+        config, binding = _fit(config, data, Binding())
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     def bind(self, trajectory: Trajectory) -> Simulator:
-        return super().bind(trajectory) if self.binding.channels else self._bound([trajectory], training=False)
+        return Simulator.bind(self if self.binding.channels else self._bound([trajectory], training=False), trajectory)
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
         if not self.binding.channels:
@@ -69,7 +69,7 @@ class Poseidon(Simulator):
         if data[0].names is None or not self.binding.by_position:
             return self
         sim, rngs = copied(self), nnx.Rngs(key)
-        config, sim.binding = _fit(self.config, data, self.time_stride)
+        config, sim.binding = _fit(self.config, data, self.binding)
         sim.config = sim.network.config = config
         if sim.binding.grid != data[0].grid:
             log.info("Averaging the %s grid down to %s", by(data[0].grid), by(sim.binding.grid or ()))
@@ -223,14 +223,16 @@ def raw_binding(config: PoseidonConfig) -> Binding:
     )
 
 
-def _fit(config: PoseidonConfig, data: Sequence[Trajectory], time_stride: int) -> tuple[PoseidonConfig, Binding]:
+def _fit(config: PoseidonConfig, data: Sequence[Trajectory], before: Binding) -> tuple[PoseidonConfig, Binding]:
     """Larger grids are averaged down to the network's. A smaller one is only made square; the network resamples it."""
     first = data[0]
     if len(first.grid) != 2 or min(first.grid) < 2:
         raise InputError(f"{first.source} has a {by(first.grid)} grid, but Poseidon takes 2D data only")
     side = min(*config.grid, min(first.grid) // 2 * 2)
     grid = (side, side) if config.grid[0] == config.grid[1] else config.grid
-    binding = dataclasses.replace(standardising_binding(data), grid=grid, time_stride=time_stride)
+    binding = dataclasses.replace(
+        standardising_binding(data), grid=grid, time_stride=before.time_stride, interval=before.interval
+    )
     outputs, residual = len(binding.channels), config.residual and config.output == "state"
     return dataclasses.replace(
         config, inputs=outputs + len(binding.constants), outputs=outputs, residual=residual

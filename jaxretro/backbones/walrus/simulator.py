@@ -65,7 +65,7 @@ class Walrus(Simulator):
         return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
 
     def bind(self, trajectory: Trajectory) -> Simulator:
-        return super().bind(trajectory) if self.binding.channels else self._bound([trajectory], training=False)
+        return Simulator.bind(self if self.binding.channels else self._bound([trajectory], training=False), trajectory)
 
     def tied(self, tie: Tie) -> "Walrus":
         sim = super().tied(tie)
@@ -181,6 +181,8 @@ class Walrus(Simulator):
 
     def _bound(self, data: Sequence[Trajectory], training: bool) -> "Walrus":
         binding = bind_fields(self.config, data, self.time_stride, training)
+        if not self.binding.channels:  # one that is tied to other fields has the interval of another system
+            binding = dataclasses.replace(binding, interval=self.binding.interval)
         log_transforms(binding)
         return self.tied(Tie(binding, find_dataset(self.config, data[0]).history or self.history_length))
 
