@@ -9,7 +9,6 @@ import h5netcdf
 import h5py
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 
 from jaxretro.devices import local_devices
 from jaxretro.errors import InputError
@@ -75,7 +74,7 @@ def write_forecast(
     chunks = stream(sim, trajectory[:start], steps, members=members, key=key, devices=devices, memory_gb=memory_gb)
     frames = start - 1 + sim.time_stride * np.arange(1, steps + 1)
     space = trajectory.coordinates or dict(zip(trajectory.axes, map(np.arange, trajectory.grid), strict=True))
-    coordinates = {"member": np.arange(members), "time": _times(trajectory, frames), **space}
+    coordinates = {"member": np.arange(members), "time": trajectory.times_from(start, frames), **space}
     names = _variable_names(sim.names, [*coordinates, "frame", "first_nonfinite_step"])
     source = trajectory.source.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
 
@@ -146,12 +145,3 @@ def _variable_names(channels: Sequence[str], coordinates: Collection[str]) -> li
             name += "_field"
         names.append(name)
     return names
-
-
-def _times(trajectory: Trajectory, frames: Int[np.ndarray, " time"]) -> Float[np.ndarray, " time"]:
-    """The data's times, continued past its end at its last interval. Without two times to go by, frame numbers."""
-    times = trajectory.time
-    if times is None or len(times) < 2:
-        return frames.astype(np.float64)
-    inside = np.minimum(frames, len(times) - 1)
-    return times[inside] + (frames - inside) * (times[-1] - times[-2])

@@ -12,21 +12,22 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import h5py
 import jax
 import numpy as np
 import pytest
 import xarray as xr
 from helpers import Extrapolator, as_vector, random_walks
 
-from jaxretro import InputError, Trajectory, checkpoint, load, open_well, retrofit, save, write_well
+from jaxretro import InputError, checkpoint, load, open_well, retrofit, save, write_well
 from jaxretro.backbones import Lola
 from jaxretro.cli.commands import app
 from jaxretro.converters import export
+from jaxretro.data.writer import write_well_file
 from jaxretro.evaluation import job, report, scoring
 from jaxretro.files import require_free, staged
 from jaxretro.forecast_file import write_forecast
 from jaxretro.settings import read_yaml
+from jaxretro.trajectory import Boundary
 from jaxretro.weights import copied
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -225,11 +226,10 @@ def test_a_full_disk_is_an_error_that_keeps_the_earlier_file(tmp_path):
 
 
 def test_a_forecast_keeps_large_times_and_fields_named_like_coordinates(tmp_path):
-    times, fields = 1.7e9 + 10.0 * np.arange(6), random_walks(1, 6, names=("x", "time"))[0].fields
-    write_well(tmp_path / "set", [Trajectory(fields, names=["x", "time"], boundaries=["wall"], time=times)])
-    with h5py.File(next(tmp_path.rglob("*.hdf5"))) as file:
-        np.testing.assert_array_equal(file["dimensions/time"], times)
-    forecast(tmp_path / "f.nc", open_well(tmp_path / "set", "train")[0], steps=6)
+    fields = {name: random_walks(1, 6)[0].fields[None, ..., 0] for name in ("x", "time")}
+    layout = {"coordinates": {"x": np.arange(6.0)}, "boundaries": ((Boundary.WALL,) * 2,), "scalars": {}}
+    write_well_file(tmp_path / "data.hdf5", "set", fields, time=1.7e9 + 10.0 * np.arange(6), **layout)
+    forecast(tmp_path / "f.nc", open_well(tmp_path / "data.hdf5")[0], steps=6)
     written = xr.load_dataset(tmp_path / "f.nc")
     np.testing.assert_array_equal(written["time"], 1.7e9 + 10.0 * np.arange(2, 8))
     assert set(written.data_vars) == {"x_field", "time_field"}

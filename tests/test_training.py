@@ -13,6 +13,7 @@ import jaxretro
 from jaxretro import InputError, load, retrofit, rollout, save, train
 from jaxretro.checkpoint import saved_steps
 from jaxretro.errors import DivergenceError
+from jaxretro.training import data_checksums
 from jaxretro.training.recipe import retrofit_config
 from jaxretro.training.run_folder import RunFolder
 from jaxretro.training.step import Trainer
@@ -102,6 +103,17 @@ def test_a_run_resumes_only_on_the_same_data(sim, tmp_path):
         with pytest.raises(InputError, match=message):
             run(**arguments)
     run(validate_every=1)
+
+
+def test_a_change_in_any_part_of_large_data_is_noticed(monkeypatch):
+    monkeypatch.setattr(data_checksums, "_BLOCK_VALUES", 6)
+    monkeypatch.setattr(data_checksums, "_MOST_VALUES", 6 * 8)
+    checksums = {data_checksums.checksum_data(random_walks(), [])[0]}
+    for changed in range(4):
+        data = random_walks()
+        data[changed].fields[...] += 1
+        checksums.add(data_checksums.checksum_data(data, [])[0])
+    assert len(checksums) == 5
 
 
 def test_a_second_writer_is_refused(sim, tmp_path):

@@ -9,14 +9,14 @@ from jaxretro.trajectory import Trajectory
 from jaxretro.weights import checksum
 
 _BLOCK_VALUES = 2**18
-_MOST_VALUES = 2**29
+_MOST_VALUES = 2**28
 
 #: A trajectory's number, and a frame's.
 Place = list[int]
 
 
 def checksum_data(data: Sequence[Trajectory], left_out: Sequence[Place]) -> tuple[str, list[Place]]:
-    """Of each trajectory's description, and of all frames, or in large data 2 GB of them from all parts.
+    """Of each trajectory's description, and of all frames, or in large data 1 GB of them from all parts.
 
     Also gives the frames that were `left_out` or could not be read. Mending those later must not cost the run.
     """

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import psutil
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from jaxretro.backbones import DiffusionConfig, as_denoiser, build, configure
+from jaxretro.backbones import DiffusionConfig, as_denoiser, configure
 from jaxretro.checkpoint import load_on_host
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError, MemoryLimitError, listing
@@ -24,6 +24,7 @@ from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.estimate import Estimate, estimate
 from jaxretro.training.loop import train
 from jaxretro.training.run_folder import read_record
+from jaxretro.training.scratch import new_model
 from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,14 @@ Locations = Annotated[
 
 @settings
 class ModelConfig(TrainConfig):
-    """`model` changes the simulator's own settings, and `noise` adds a branch to one that has none."""
+    """`model` changes the simulator's own settings, and `noise` adds a branch to one that has none.
+
+    `interval` is the time between frames that the result is for, if not the checkpoint's.
+    """
 
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     noise: NoiseConfig | None = None
+    interval: PositiveFloat | Literal["data", "any"] | None = None
 
 
 @settings
@@ -101,14 +106,16 @@ def _matched(run: Path) -> dict[str, Any]:
         raise InputError(f"match= must name a run folder, which {run} is not")
     own = {field.name: stored[field.name] for field in dataclasses.fields(TrainConfig)}
     # In a run from scratch, `model` holds sizes, which the checkpoint has of its own.
-    changes = {} if stored.get("family") else {key: stored[key] for key in ("model", "time_stride") if key in stored}
+    shared = () if stored.get("family") else ("model", "time_stride", "interval")
+    changes = {key: stored[key] for key in shared if key in stored}
     return unparse(matched_finetuning(parse(TrainConfig, own, run / "config.yaml"))) | changes | {"noise": None}
 
 
 def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
     data, validation = open_splits(config.data)
     start = config.checkpoint or config.autoencoder
-    return train_or_estimate(starting_model(config, data, start and load_on_host(start)), data, validation, config, out)
+    sim = starting_model(config, data, start and load_on_host(start), out)
+    return train_or_estimate(sim, data, validation, config, out)
 
 
 def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajectory] | None]:
@@ -118,11 +125,11 @@ def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajec
     return data, validation or None
 
 
-def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any) -> Simulator:
+def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any, run: Path | None = None) -> Simulator:
     """`loaded` is what `checkpoint` or `autoencoder` names, if either does."""
     key = jax.random.key(config.seed)
     if config.family:
-        sim = within_memory(partial(build, config.family, config.model, data, key, loaded), "model")
+        sim = within_memory(partial(new_model, run, config.family, config.model, data, key, loaded), "model")
     else:
         sim = configure(loaded, **config.model)
     if config.time_stride not in (None, sim.time_stride):
@@ -149,9 +156,11 @@ def within_memory(make: Callable[[], Simulator], setting: str) -> Simulator:
 
 
 def train_or_estimate(
-    sim: Simulator, data: list[Trajectory], validation: list[Trajectory] | None, config: TrainConfig, out: Path | None
+    sim: Simulator, data: list[Trajectory], validation: list[Trajectory] | None, config: ModelConfig, out: Path | None
 ) -> Estimate | None:
     """No `out` means a dry run."""
+    if config.interval is not None:
+        sim = sim.with_interval(None if config.interval == "data" else config.interval)
     sim = jax.device_get(sim)  # weights that were just drawn would stay on the first device, beside the state
     if out is None:
         return estimate(sim, data, config)

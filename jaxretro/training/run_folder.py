@@ -214,9 +214,12 @@ class RunFolder:
     def load_latest(self) -> Simulator:
         sim = checkpoint.load_on_host(self.latest, like=None if checkpoint.family_of(self.start) else self.start)
         start = self.start.with_precision(sim.precision)
+        if sim.binding.interval is None:  # the run began before checkpoints kept it
+            sim.binding = dataclasses.replace(sim.binding, interval=start.binding.interval)
         if not self._brought_scales:  # the run took them from the data when it began, and goes on with those
             start.binding = dataclasses.replace(sim.binding, time_stride=start.time_stride)
-        if checkpoint.describe(sim) != checkpoint.describe(start) or _checksum_frozen(sim) != _checksum_frozen(start):
+        other_encoder = self.record.get("autoencoder") and _checksum_frozen(sim) != _checksum_frozen(start)
+        if other_encoder or checkpoint.describe(sim) != checkpoint.describe(start):
             raise self._another_run(_OTHER_START)
         return sim
 
