@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxretro.backbones import family_config
 from jaxretro.data.simulation import SimulationConfig, require_room
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.job import open_inputs, run_evaluation
@@ -13,6 +12,7 @@ from jaxretro.evaluation.results import Evaluation
 from jaxretro.settings import merged, override, parse, settings, shipped, shipped_names
 from jaxretro.stages import Stages, claim
 from jaxretro.training.config import TrainConfig
+from jaxretro.training.job import require_buildable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
         raise InputError(f"the demo has no family {family!r}; the choices are {listing(families)}")
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(merged(defaults, {"family": family, **seeds}), assignments), "demo")
-    family_config(config.family, config.model)  # refuses bad settings before the simulation
+    require_buildable(config.family, config.model)  # before the simulation
     if not (out / "data").exists():
         require_room(out, config.data)
     claim(out / "demo.yaml", config, "a demo with another seed or other settings")

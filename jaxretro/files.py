@@ -29,7 +29,8 @@ def require_place(path: Path) -> None:
         raise InputError(f"{path} cannot be written, since {folder} is a file")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"{path} cannot be written, since {folder} is read-only")
-    sweep(folder)
+    for each in {folder, path.resolve().parent}:
+        sweep(each)
 
 
 def require_space(path: Path, size: int, what: str = "a checkpoint", remedy: str = "") -> None:

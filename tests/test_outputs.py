@@ -311,6 +311,7 @@ def test_a_repeated_yaml_key_is_refused_but_for_one_that_is_merged_in(tmp_path):
         ("retrofit base DATA noise.features=100000000000", "weights alone"),
         ("train job.yaml model.transformer.width=1048576", "weights alone"),
         ("demo data.train=100000 data.frames=100000", "no space left"),
+        ("demo model.transformer.width=1048576", "weights alone"),
         ("demo data.test=100000000", "test is 100000000"),
     ],
 )

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxretro.data.simulation import require_room
 from jaxretro.data.well import open_well
 from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.scoring import evaluate
@@ -13,6 +14,7 @@ from jaxretro.study.cells import BASE, DIFFUSION, FINETUNED, Cell, CellConfig, c
 from jaxretro.study.scores import read_scores, write_scores
 from jaxretro.study.table import write_table
 from jaxretro.training.config import TrainConfig
+from jaxretro.training.job import require_buildable
 
 
 def run_study(
@@ -28,6 +30,8 @@ def run_study(
     known = list(dict.fromkeys(name for config in configs.values() for name in config.models))
     if unknown := [name for name in models or () if name not in known]:
         raise InputError(f"these cells' models are {listing(known)}, and not {listing(unknown)}")
+    for family, config in {cell.family: config for cell, config in configs.items()}.items():
+        require_buildable(family, config.model)
     table = None
     for cell, config in configs.items():
         if names := [name for name in config.models if name in (models or known)]:
@@ -40,6 +44,8 @@ def run_study(
 
 def _train(out: Path, cell: Cell, config: CellConfig, names: Sequence[str]) -> dict[str, Simulator]:
     shared, folder = out / cell.system, cell.folder(out)
+    if not (shared / "data").exists():
+        require_room(shared, config.data)
     claim(shared / "data.yaml", config.data, "data with other settings")
     stages = Stages(cell.system, shared / "data", config.data, validated=False)
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,12 +10,13 @@ import jax
 import psutil
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from jaxretro.backbones import DiffusionConfig, as_denoiser, configure
+from jaxretro.backbones import FAMILIES, DiffusionConfig, as_denoiser, blank, configure, family_config, scratch_defaults
+from jaxretro.binding import Binding, Channel
 from jaxretro.checkpoint import load_on_host
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.errors import InputError, MemoryLimitError, listing
 from jaxretro.memory import bytes_per_device
-from jaxretro.noise import NoiseConfig, retrofit
+from jaxretro.noise import NoiseConfig, blank_branch, retrofit
 from jaxretro.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.simulator import Simulator, Tie
 from jaxretro.training.composition import compose
@@ -26,6 +26,7 @@ from jaxretro.training.loop import train
 from jaxretro.training.run_folder import read_record
 from jaxretro.training.scratch import new_model
 from jaxretro.trajectory import Trajectory
+from jaxretro.weights import shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,8 @@ def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any, r
     """`loaded` is what `checkpoint` or `autoencoder` names, if either does."""
     key = jax.random.key(config.seed)
     if config.family:
-        sim = within_memory(partial(new_model, run, config.family, config.model, data, key, loaded), "model")
+        require_buildable(config.family, config.model)
+        sim = new_model(run, config.family, config.model, data, key, loaded)
     else:
         sim = configure(loaded, **config.model)
     if config.time_stride not in (None, sim.time_stride):
@@ -139,8 +141,10 @@ def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any, r
 
 def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
     if sim.noise_config is None and config.noise is not None:
-        key, noise = jax.random.key(config.seed), config.noise
-        return within_memory(partial(retrofit, sim, key=key, features=noise.features, blocks=noise.blocks), "noise")
+        _require_memory(blank_branch(shapes_of(sim), config.noise), "noise")
+        return retrofit(
+            sim, key=jax.random.key(config.seed), features=config.noise.features, blocks=config.noise.blocks
+        )
     if config.noise not in (None, sim.noise_config):
         raise InputError("the checkpoint has a noise branch already, so the noise settings cannot change")
     if sim.noise_config is not None:
@@ -148,11 +152,16 @@ def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
     return sim
 
 
-def within_memory(make: Callable[[], Simulator], setting: str) -> Simulator:
-    """Draws weights only once their shapes are known to fit."""
-    if (size := bytes_per_device(jax.eval_shape(make))) > psutil.virtual_memory().total:
+def require_buildable(family: str, model: Mapping[str, Any]) -> None:
+    """Refuses bad settings, and sizes too large for any data, before a weight is drawn."""
+    family_config(family, merged(scratch_defaults(family), model))
+    sizes = family_config(family, {key: model[key] for key in model if key not in scratch_defaults(family)})
+    _require_memory(blank(FAMILIES[family][0], sizes, Binding(channels=(Channel(name="any"),)), None), "model")
+
+
+def _require_memory(shapes: Simulator, setting: str) -> None:
+    if (size := bytes_per_device(shapes)) > psutil.virtual_memory().total:
         raise MemoryLimitError(f"the weights alone would take {size / 1e9:,.0f} GB; choose smaller sizes in {setting}")
-    return make()
 
 
 def train_or_estimate(
