@@ -128,12 +128,15 @@ def _with_defaults(
 ) -> tuple[Simulator, Trajectory, int, int, int]:
     sim = sim.bind(trajectory)
     trajectory = sim.binding.regrid(trajectory)
-    start = start or sim.span(sim.history_length)
+    given = sim.span(sim.history_length)
+    start = start or given + next((frames.start for frames in trajectory.stretches if len(frames) > given), 0)
     if start > len(trajectory):
         raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")
-    steps = steps or (len(trajectory) - start) // sim.time_stride
+    steps = steps or (trajectory.stretch_at(start - 1).stop - start) // sim.time_stride
     if not steps:
-        raise InputError(f"{trajectory.source} ends after the {start} frames given; say how many steps to forecast")
+        raise InputError(
+            f"{trajectory.source} ends, or has a gap, after the {start} frames given; say how many steps to forecast"
+        )
     return sim, trajectory, start, steps, members or (16 if sim.is_probabilistic else 1)
 
 

@@ -107,6 +107,24 @@ def modulation(sim, noise):
     return sim.transformer.label(label, None) + sim.transformer.noise(sim.embed_noise(noise))
 
 
+def test_a_standardised_label_becomes_a_raw_one_and_the_interval_comes_back(tmp_path):
+    label = {"scalars": ["gamma"], "scales": [[1.4, 0.1]], "boundaries": False}
+    sim = small("lola", dataclasses.replace(NAMED, interval=0.5), label=label)
+    export(sim, tmp_path)
+    history = Trajectory(seeded("u", 1, 4, 1), names=["u"], boundaries="periodic", scalars={"gamma": 1.3})
+    assert convert(tmp_path).binding == sim.binding
+    theirs, ours = (jaxretro.rollout(each, history, 1) for each in (from_upstreams_files(tmp_path), sim))
+    assert relative_error(theirs, ours) < 1e-5
+
+
+def test_a_relative_walrus_comes_back_and_differs_on_small_fields(tmp_path):
+    sim = small("walrus", relative=True)
+    export(sim, tmp_path / "large")
+    assert convert(tmp_path / "large").config.relative
+    with pytest.raises(InputError, match="absolute, which matters for u"):
+        export(small("walrus", Binding(channels=(Channel(name="u", std=1e-6),)), relative=True), tmp_path / "small")
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_tensor_and_setting_comes_back(name, tmp_path):

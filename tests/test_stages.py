@@ -39,7 +39,8 @@ def assert_learned(run):
 
 
 def trained(name, out, *assignments, data=RB):
-    run_job(job_config(name, [f"data={data}", *SHORT, *assignments]), out)
+    latest = {assignment.partition("=")[0]: assignment for assignment in (*SHORT, *assignments)}
+    run_job(job_config(name, [f"data={data}", *latest.values()]), out)
     assert_learned(out)
     return out
 
@@ -57,7 +58,7 @@ def base(autoencoder, tmp_path_factory):
 def test_lola_trains_in_its_autoencoders_latent_space(autoencoder, base):
     coder, lola = jaxretro.load(autoencoder), jaxretro.load(base)
     np.testing.assert_array_equal(as_vector(lola.autoencoder), as_vector(coder.autoencoder))
-    assert (lola.binding, lola.config.label.scalars) == (coder.binding, ("Rayleigh", "Prandtl"))
+    assert (lola.binding.channels, lola.config.label.scalars) == (coder.binding.channels, ("Rayleigh", "Prandtl"))
     assert len(list(base.glob("latents/*/*.float32"))) == 4 * len(jaxretro.open_well(RB))
     with pytest.raises(InputError, match="makes no forecasts"):
         jaxretro.rollout(coder, jaxretro.open_well(RB)[0], 1)
@@ -95,10 +96,11 @@ def test_the_cache_resumes_and_serves_only_its_own_encoder_and_data(deterministi
 
 
 def test_crps_from_scratch_and_finetuning_on_its_compute(autoencoder, tmp_path):
-    crps = trained("paper/lola/crps_from_scratch", tmp_path / "crps", LOLA, f"autoencoder={autoencoder}", "members=2")
+    settings = LOLA, f"autoencoder={autoencoder}", "members=2", "steps=200"
+    crps = trained("paper/lola/crps_from_scratch", tmp_path / "crps", *settings)
     assert jaxretro.load(crps).is_probabilistic
     config = job_config("finetune", ["checkpoint=c", f"data={RB}", f"match={crps}"])
-    assert (config.steps, config.batch, config.members, config.noise, config.augment) == (40, 4, 1, None, "upstream")
+    assert (config.steps, config.batch, config.members, config.noise, config.augment) == (200, 4, 1, None, "upstream")
 
 
 def test_deterministic_finetuning(deterministic, tmp_path):

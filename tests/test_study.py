@@ -86,7 +86,7 @@ def test_a_cell_runs_in_parts_and_repeats_nothing(tmp_path, monkeypatch, one_dev
     jaxretro.write_well(tmp_path / "kolmogorov/data", splits, names=["u"], boundaries=["periodic"])
     rng = np.random.default_rng(0)
     sim = jax.tree.map(lambda like: 0.1 * rng.standard_normal(like.shape, np.float32), jax.eval_shape(Extrapolator))
-    monkeypatch.setattr("jaxretro.stages.build", lambda *_: sim)
+    monkeypatch.setattr("jaxretro.stages.new_model", lambda *_: sim)
 
     def study(*models, changes=()):
         return run.run_study(tmp_path, [cell], split="valid", models=models, assignments=[*assignments, *changes])

@@ -224,8 +224,8 @@ def evaluate(
         Option(min=0, help="The perturbed row's initial spread, over the data's; 0 leaves it out. [default: 0.1]"),
     ] = None,
     conventions: Annotated[
-        Literal["paper", "lola", "the_well"], Option(help="Whose VRMSE and spread-skill ratio.")
-    ] = "paper",
+        Literal["unit_free", "paper", "lola", "the_well"], Option(help="Whose VRMSE and spread-skill ratio.")
+    ] = "unit_free",
     seed: Seed = 0,
     precision: Precision = None,
     memory_gb: Memory = None,

@@ -1,5 +1,6 @@
 """A Lola, or its autoencoder alone, as upstream's run folder."""
 
+import dataclasses
 import math
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxretro.backbones.lola import AutoencoderConfig, LabelConfig, Lola, LolaAutoencoder, LolaDiffusionConfig
+from jaxretro.backbones.lola.label import for_plain_labels
 from jaxretro.binding import Binding
 from jaxretro.converters.lola import AUTOENCODER, CONFIG, WEIGHTS
 from jaxretro.converters.lola_config import LOGGED_SCALARS
@@ -38,6 +40,7 @@ def plan_lola(sim: Lola, out: Path) -> Plan:
         weights={WEIGHTS: WeightFile(list(emulator_rows(config, noise)), prepare=partial(_upstream_heads, sim, noise))},
         configs={CONFIG: run},
         model={"context": config.context},
+        binding=sim.binding if sim.binding.interval else None,
         arguments=f"context={config.context} and overlap={config.context}" if config.context > 1 else None,
     )
     if isinstance(config, LolaDiffusionConfig):
@@ -51,7 +54,7 @@ def plan_lola(sim: Lola, out: Path) -> Plan:
     else:
         run["surrogate"] = network
     if config.label:
-        _add_label(plan, config.label, config.space_axes)
+        _add_label(plan, dataclasses.replace(config.label, scales=()), config.space_axes)
     if config.autoencoder:
         own = _autoencoder_run(config.autoencoder, sim.binding, config.space_axes)
         # The paper's scripts resolve `ae_run`, and read the compression off the folder's real name.
@@ -76,6 +79,7 @@ def _upstream_noise(sim: Lola) -> NoiseConfig | None:
 
 def _upstream_heads(sim: Lola, noise: NoiseConfig | None, arrays: Arrays) -> Arrays:
     """Blocks that have a noise head only upstream get one of zeros, which changes no output."""
+    arrays = for_plain_labels(sim.config.label, arrays)
     if noise is None or sim.noise_config is None:
         return arrays
     arrays, blocks = dict(arrays), sim.config.transformer.blocks
@@ -156,8 +160,9 @@ def _add_label(plan: Plan, label: LabelConfig, axes: int) -> None:
         ours, theirs = ours & present, theirs & present
     if ours:
         dataset["augment"].append("log_scalars")
-    if ours and ours != theirs:
+    if not label.boundaries or (ours and ours != theirs):
         plan.model["label"] = unparse(label)
+    if ours and ours != theirs:
         plan.differences.append(
             f"this Lola's label holds the logarithms of {listing(sorted(ours))}, and upstream's loader takes those of "
             f"{listing(LOGGED_SCALARS)} (they agree if you build the label yourself)"

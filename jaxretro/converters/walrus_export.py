@@ -54,7 +54,7 @@ def plan_walrus(sim: Walrus, out: Path) -> Plan:
         "data": _data(config, sim.time_stride),
         "finetuning_mods": _extras(config),
     }
-    kept = ["patch", "noise_per_frame"] + ["transforms", "datasets"] * bound
+    kept = ["patch", "noise_per_frame"] + ["transforms", "datasets"] * bound + ["relative"] * config.relative
     return Plan(
         weights={WEIGHT_FILES[0]: WeightFile(list(walrus_rows(config, noise)), NESTED_UNDER, prepare)},
         configs={CONFIG: values} | ({_SCALES: _statistics(config, sim.binding)} if scaled else {}),
@@ -71,6 +71,12 @@ def _differences(sim: Walrus) -> Iterator[str]:
         yield (
             "this Walrus takes one noise vector per member, and upstream draws one for each history frame "
             "(they agree if its cond_noise repeats one vector over the frames)"
+        )
+    small = [each.name for each in sim.binding.channels + sim.binding.constants if each.std < 1e3 * config.epsilon]
+    if config.relative and config.normalisation == "sample" and (small or config.history == 1):
+        yield (
+            "this Walrus takes its least scales, and a lone frame's change, relative to each field's size, and "
+            f"upstream takes them as absolute, which matters for {listing(small or sim.names or ['all fields'])}"
         )
     if config.patch is not None:
         yield (

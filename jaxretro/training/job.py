@@ -134,8 +134,9 @@ def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any, r
         sim = new_model(run, config.family, config.model, data, key, loaded)
     else:
         sim = configure(loaded, **config.model)
-    if config.time_stride not in (None, sim.time_stride):
-        sim = sim.tied(Tie(dataclasses.replace(sim.binding, time_stride=config.time_stride), sim.history_length))  # type: ignore[arg-type]
+    if config.time_stride:  # it counts the frames of this data, whatever the checkpoint's were
+        sim = sim if sim.binding.interval == "any" else sim.with_interval(None)
+        sim = sim.tied(Tie(dataclasses.replace(sim.binding, time_stride=config.time_stride), sim.history_length))
     return with_noise(sim, config) if config.diffusion is None else as_denoiser(sim, config.diffusion, key)
 
 

@@ -86,4 +86,6 @@ def _means(
     """Each field in units of its own scale, or the one with the largest numbers would decide the mean."""
     scales = [channel.std if channel.transform == "identity" else 1 for channel in binding.channels]
     forecast, truth = (x / jnp.array(scales, jnp.float32, ndmin=x.ndim) for x in (forecast, truth))
-    return jnp.stack([metric(forecast, truth).mean() for metric in (crps, vrmse, spread_skill_ratio)])
+    scores = jnp.stack([metric(forecast, truth, channels=True) for metric in (crps, vrmse, spread_skill_ratio)])
+    # A constant field has no VRMSE, but a forecast that is not finite must not be averaged away.
+    return jnp.where(jnp.isfinite(forecast).all(), jnp.nanmean(scores, axis=(1, 2)), jnp.nan)
