@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-#: A larger ensemble is a slip of the hand, and would take hours in silence.
-MOST_MEMBERS = 10_000
+#: Scores compare every pair of members, so a larger ensemble would take hours in silence.
+MOST_MEMBERS = 4096
 
 
 class InputError(ValueError):

@@ -141,3 +141,10 @@ def test_perturbations_may_come_with_their_number(sim):
     assert len(np.unique(chunk[:, 0, 0, 0])) == 3
     with pytest.raises(InputError, match="3 perturbations for 2 members"):
         jaxretro.stream(sim, evenly(0.5), 1, members=2, perturbations=offsets)
+
+
+@pytest.mark.parametrize("step", [10, 200])
+def test_a_written_dataset_keeps_times_that_float32_cannot(step, tmp_path):
+    time = 1.7e9 + step * np.arange(5)
+    jaxretro.write_well(tmp_path / "data", np.ones((1, 5, 4, 1)), names=["u"], boundaries=["periodic"], time=time)
+    np.testing.assert_array_equal(jaxretro.open_well(tmp_path / "data")[0].time, time)

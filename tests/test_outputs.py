@@ -303,8 +303,8 @@ def test_a_repeated_yaml_key_is_refused_but_for_one_that_is_merged_in(tmp_path):
     ("arguments", "message"),
     [
         ("rollout base DATA --steps 1000000000", "no space left"),
-        ("rollout base DATA --members 1000000", "10000"),
-        ("evaluate base --data DATA --members 1000000", "10000"),
+        ("rollout base DATA --members 1000000", "4096"),
+        ("evaluate base --data DATA --members 1000000", "4096"),
         ("retrofit base DATA --batch 100000000", "batch is 100000000"),
         ("retrofit base DATA --members 1000000", "members is 1000000"),
         ("retrofit base DATA rollout_members=1000000", "rollout_members is"),

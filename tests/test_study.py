@@ -108,8 +108,8 @@ def test_a_cell_runs_in_parts_and_repeats_nothing(tmp_path, monkeypatch, one_dev
         study("paper", changes=["data.grid=8"])
 
 
-def write_run(out, seed, row, scoring, crps=1, ssr=1, error=1):
-    scores = {"crps": [crps] * 8, "vrmse": [1] * 8, "ssr": [ssr] * 8, "spectral_error": [error] * 8}
+def write_run(out, seed, row, scoring, crps=1, ssr=1, error=1, **others):
+    scores = {"crps": [crps] * 8, "vrmse": [1] * 8, "ssr": [ssr] * 8, "spectral_error": [error] * 8} | others
     (folder := Cell(seed, "kolmogorov", "lola").folder(out) / row).mkdir(parents=True)
     (folder / "scores_test.json").write_text(json.dumps({"scoring": unparse(scoring), "rows": {row: scores}}))
     return folder
@@ -152,3 +152,12 @@ def test_the_table_pairs_seeds_and_reports_misses(tmp_path):
     assert rows["kolmogorov"] == ["lola", "met: 40.0", "**missed**: -9.1", "**missed**: 3.0", "met: 1.00", "met: 75.0"]
     assert rows["paper"] == ["2", "1.20", "1.00", "0.800", "0.400", "40.0", "50.0, 30.0", "0.0"]
     assert "## lola" not in write_table(tmp_path, "valid", scoring).read_text()
+
+
+def test_a_row_that_blows_up_meets_no_goal(tmp_path):
+    scoring = cell_config(Cell(0, "kolmogorov", "lola")).scoring
+    write_run(tmp_path, 0, "finetuned", scoring, crps=2)
+    write_run(tmp_path, 0, "paper", scoring, blown_up=[True] * 3 + [False] * 5)
+    text = write_table(tmp_path, "test", scoring).read_text()
+    assert "| lola | **missed**: 50.0" in text
+    assert "over all seeds: `paper` 3." in text

@@ -382,7 +382,7 @@ FLOW = np.ones((2, 3, 4, 5, 1))
         (FLOW, {"scalars": {"u": 1}}, "u would name two things"),
         (FLOW, {"scalars": {"k": [1, 2, 3]}}, "each of the 2 train"),
         ({"train": FLOW, "test": FLOW}, {"scalars": {"k": [1, 2]}}, "by split"),
-        (FLOW, {"time": 1e9 + np.arange(3)}, "time must rise"),
+        (FLOW, {"time": [0, 1, 1]}, "time must rise"),
         (FLOW, {"coordinates": {"x": np.arange(5), "y": np.arange(4)}}, "4x5 grid"),
         (FLOW, {"coordinates": [np.arange(4), np.arange(5)]}, "by its name"),
         (FLOW, {"time": {"test": 1}}, "time is given for test"),

@@ -117,7 +117,7 @@ def _check_trajectory(trajectory: Trajectory) -> None:
         if not np.isfinite(values).all():
             raise InputError(f"{source}: {key} is not finite")
     if not (np.isfinite(_time(trajectory)).all() and (np.diff(_time(trajectory)) > 0).all()):
-        raise InputError(f"{source}: time must rise from frame to frame, also in float32; count it from the start")
+        raise InputError(f"{source}: time must rise from frame to frame")
 
 
 def _require_alike(first: Trajectory, other: Trajectory) -> None:
@@ -173,7 +173,7 @@ def _layout(names: Sequence[str] | None, trajectory: Trajectory) -> Layout:
 
 
 def _time(trajectory: Trajectory) -> Float[np.ndarray, " time"]:
-    return np.asarray(np.arange(len(trajectory)) if trajectory.time is None else trajectory.time, np.float32)
+    return np.asarray(np.arange(len(trajectory)) if trajectory.time is None else trajectory.time, np.float64)
 
 
 def _coordinates(trajectory: Trajectory) -> dict[str, Float[np.ndarray, " _"]]:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Key
 from jaxretro.data.spans import Spans
 from jaxretro.data.well import WellDataset
 from jaxretro.devices import local_devices
-from jaxretro.errors import InputError, by, listing
+from jaxretro.errors import MOST_MEMBERS, InputError, by, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
 from jaxretro.evaluation.forecasters import Forecaster, Team
@@ -48,7 +48,6 @@ from jaxretro.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 DEFAULT_PERTURBATION = 0.1
-_MOST_MEMBERS = 4096
 
 
 class _Measured(NamedTuple):
@@ -179,8 +178,8 @@ def set_up(
     for name, count in {"members": members, "start": start or 1, "steps": steps or 1}.items():
         if not isinstance(count, int | np.integer):
             raise InputError(f"{name} must be a whole number; got {count!r}")
-    if members > _MOST_MEMBERS:
-        raise InputError(f"members must be at most {_MOST_MEMBERS}, since scores compare every pair; got {members}")
+    if members > MOST_MEMBERS:
+        raise InputError(f"members must be at most {MOST_MEMBERS}, since scores compare every pair; got {members}")
     amplitude = DEFAULT_PERTURBATION if perturbation is None else perturbation
     if not 0 <= amplitude < math.inf:
         raise InputError(f"perturbation must be a finite number of at least 0; got {perturbation}")

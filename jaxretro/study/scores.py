@@ -17,12 +17,13 @@ from jaxretro.training.run_folder import read_record
 
 METRICS = ("crps", "vrmse", "ssr", "spectral_error")
 
-#: By metric.
+#: By metric, and under `blown_up`.
 Scores = Mapping[str, Float[np.ndarray, " trajectory"]]
 
 
 def write_scores(run: Path, split: str, scoring: ScoringConfig, evaluation: Evaluation, rows: list[str]) -> None:
     scores = {row: {metric: evaluation.per_trajectory(row, metric).tolist() for metric in METRICS} for row in rows}
+    scores = {row: scores[row] | {"blown_up": evaluation.blown_up(row).tolist()} for row in rows}
     with staged(_path(run, split)) as draft:
         draft.write_text(json.dumps({"scoring": unparse(scoring), "rows": scores}), encoding="utf-8")
 

@@ -47,6 +47,9 @@ class Results:
         runs = [run for row in rows for run in self.compute.get(row, ())]
         return all(other.calls < run.calls + run.step for run in runs for other in runs)
 
+    def blow_ups(self, row: str) -> int:
+        return sum(int(np.sum(scores.get("blown_up", 0))) for scores in self.rows[row].values())
+
     def seeds(self, *rows: str) -> list[int]:
         """Those that all of these rows have."""
         return sorted(set.intersection(*(set(self.rows.get(row, ())) for row in rows)))
@@ -100,6 +103,8 @@ def write_table(out: Path, split: str, scoring: ScoringConfig) -> Path:
         lines += [f"\n## {family} on {system}\n", *_markdown(_COLUMNS, (_line(results, row) for row in results.rows))]
         if not results.had_equal_compute(*results.compute):
             lines.append(_compute_note(results))
+        if blown := [f"`{row}` {results.blow_ups(row)}" for row in results.rows if results.blow_ups(row)]:
+            lines.append(f"\nForecasts that **blew up**, which medians hide, over all seeds: {'; '.join(blown)}.")
     path = out / f"results_{split}.md"
     with staged(path) as draft:
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -160,7 +165,7 @@ def _goals(groups: dict[tuple[str, str], Results]) -> Iterator[str]:
             if not results.had_equal_compute(goal.row, goal.over or goal.row):
                 line.append(f"{_UNEQUAL}: {_figure(figure, goal.digits)}")
                 continue
-            is_met = goal.is_met(figure.median)
+            is_met = goal.is_met(figure.median) and not results.blow_ups(goal.row)
             met[index], measured[index] = met[index] + is_met, measured[index] + 1
             line.append(f"{'met' if is_met else '**missed**'}: {_figure(figure, goal.digits)}")
         lines.append(line)
