@@ -4,54 +4,54 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxretro._util.errors import InputError as InputError
     from jaxretro.backbones import configure as configure
-    from jaxretro.binding import Binding as Binding
-    from jaxretro.binding import Channel as Channel
     from jaxretro.checkpoint import load as load
     from jaxretro.checkpoint import save as save
+    from jaxretro.core.binding import Binding as Binding
+    from jaxretro.core.binding import Channel as Channel
+    from jaxretro.core.scales import standardising_binding as standardising_binding
+    from jaxretro.core.simulator import Observation as Observation
+    from jaxretro.core.simulator import Prediction as Prediction
+    from jaxretro.core.simulator import Simulator as Simulator
+    from jaxretro.core.trajectory import Trajectory as Trajectory
     from jaxretro.data.own import write_well as write_well
-    from jaxretro.data.statistics import standardising_binding as standardising_binding
     from jaxretro.data.well import open_well as open_well
-    from jaxretro.errors import InputError as InputError
     from jaxretro.evaluation.scoring import evaluate as evaluate
-    from jaxretro.forecast import first_nonfinite as first_nonfinite
-    from jaxretro.forecast import rollout as rollout
-    from jaxretro.forecast import stream as stream
-    from jaxretro.noise import Modulation as Modulation
-    from jaxretro.noise import retrofit as retrofit
+    from jaxretro.forecast.ensembles import first_nonfinite as first_nonfinite
+    from jaxretro.forecast.ensembles import rollout as rollout
+    from jaxretro.forecast.ensembles import stream as stream
+    from jaxretro.layers.modulation import Modulation as Modulation
+    from jaxretro.layers.modulation import retrofit as retrofit
     from jaxretro.scores.crps import fair_crps as fair_crps
     from jaxretro.scores.metrics import spread_skill_ratio as spread_skill_ratio
     from jaxretro.scores.metrics import vrmse as vrmse
-    from jaxretro.simulator import Observation as Observation
-    from jaxretro.simulator import Prediction as Prediction
-    from jaxretro.simulator import Simulator as Simulator
     from jaxretro.training.config import TrainConfig as TrainConfig
     from jaxretro.training.loop import train as train
-    from jaxretro.trajectory import Trajectory as Trajectory
 
 # Imported on first use: JAX, Flax and Orbax take seconds to load, which `jaxretro --help` should not pay.
 _MODULES = {
-    "Binding": "binding",
-    "Channel": "binding",
-    "InputError": "errors",
-    "Modulation": "noise",
-    "Observation": "simulator",
-    "Prediction": "simulator",
-    "Simulator": "simulator",
+    "Binding": "core.binding",
+    "Channel": "core.binding",
+    "InputError": "_util.errors",
+    "Modulation": "layers.modulation",
+    "Observation": "core.simulator",
+    "Prediction": "core.simulator",
+    "Simulator": "core.simulator",
     "TrainConfig": "training.config",
-    "Trajectory": "trajectory",
+    "Trajectory": "core.trajectory",
     "configure": "backbones",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",
-    "first_nonfinite": "forecast",
+    "first_nonfinite": "forecast.ensembles",
     "load": "checkpoint",
     "open_well": "data.well",
-    "retrofit": "noise",
-    "rollout": "forecast",
+    "retrofit": "layers.modulation",
+    "rollout": "forecast.ensembles",
     "save": "checkpoint",
     "spread_skill_ratio": "scores.metrics",
-    "standardising_binding": "data.statistics",
-    "stream": "forecast",
+    "standardising_binding": "core.scales",
+    "stream": "forecast.ensembles",
     "train": "training.loop",
     "vrmse": "scores.metrics",
     "write_well": "data.own",

@@ -14,16 +14,16 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.files import require_free, require_place, require_space, staged
+from jaxretro._util.partials import contents, sweep
+from jaxretro._util.settings import parse, settings, unparse
 from jaxretro.backbones import FAMILIES, blank
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError, listing
-from jaxretro.files import require_free, require_place, require_space, staged
+from jaxretro.core.binding import Binding
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.weights import Arrays, named_arrays, plain_attributes, require_plain, shapes_of, with_arrays
+from jaxretro.layers.modulation import NoiseConfig, blank_branch
 from jaxretro.layers.precision import Precision
-from jaxretro.noise import NoiseConfig, blank_branch
-from jaxretro.partials import contents, sweep
-from jaxretro.settings import parse, settings, unparse
-from jaxretro.simulator import Simulator
-from jaxretro.weights import Arrays, named_arrays, plain_attributes, require_plain, shapes_of, with_arrays
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ class Check(NamedTuple):
 
 def checks(gpu: bool, scratch: Path, upstream: dict[str, str]) -> list[Check]:
     pytest = ["-m", "pytest", "-q", "-o", "addopts=", "--tb=short", *["-n", 6] * gpu]
-    parity = [f"tests/test_{family}_parity.py" for family in ("walrus", "lola", "poseidon")]
+    parity = [f"tests/backbones/test_{family}_parity.py" for family in ("walrus", "lola", "poseidon")]
     as_for_users = {"TEST_AS_USER": "1"}  # the tests would otherwise turn off TF32 and most of the optimiser
     probe = [ROOT / "scripts/gpu_probes.py"]
     steps = 300 if gpu else 4
@@ -61,7 +61,9 @@ def checks(gpu: bool, scratch: Path, upstream: dict[str, str]) -> list[Check]:
             "parity", "upstream's references", 6, [*pytest, *parity, "-k", "rollout or gradient_norms"], as_for_users
         ),
         Check("kernels", "each at full width", 8, [*probe, "kernels", *families]),
-        Check("kernels", "whole steps and rollouts", 6, [*pytest, "tests/test_fusion.py", "-k", "close or cudnn"]),
+        Check(
+            "kernels", "whole steps and rollouts", 6, [*pytest, "tests/layers/test_fusion.py", "-k", "close or cudnn"]
+        ),
         Check("demo", "shortened", 6, ["-m", "jaxretro", "demo", "--out", scratch / "demo", *demo]),
         Check("memory", "the released Walrus", 12, [*probe, "memory", "walrus"]),
         Check("memory", "Lola", 5, [*probe, "memory", "lola"]),

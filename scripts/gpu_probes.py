@@ -16,9 +16,9 @@ from full_size import EULER, RB
 from plan_configs import demo, retrofit
 from workloads import normal
 
-from jaxretro.compilation import cache_compilations
-from jaxretro.devices import default_device, on_cpu
-from jaxretro.layers import checks
+from jaxretro._util.compilation import cache_compilations
+from jaxretro._util.devices import default_device, on_cpu
+from jaxretro.layers.accelerated import checks
 from jaxretro.training import hosts
 from jaxretro.training.plan import Plan, make_plan
 from jaxretro.training.sizing import fit_plan

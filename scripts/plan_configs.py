@@ -19,19 +19,19 @@ import jax
 from full_size import EULER, MIXTURE, RB, SHEAR, TRL, VI, prepared, released_walrus, trajectories
 
 from jaxretro import Simulator, TrainConfig, Trajectory
+from jaxretro._util.memory import Fit, spelled
+from jaxretro._util.offline import compiling_for
+from jaxretro._util.settings import parse, shipped, shipped_names, unparse
 from jaxretro.backbones import build, configure
 from jaxretro.cli import reporting
+from jaxretro.core.weights import named_arrays
 from jaxretro.evaluation.scoring import set_up
-from jaxretro.forecast_file import estimate_forecast
-from jaxretro.memory import Fit, spelled
-from jaxretro.offline import compiling_for
-from jaxretro.settings import parse, shipped, shipped_names, unparse
+from jaxretro.forecast.netcdf import estimate_forecast
 from jaxretro.training.config import matched_finetuning
 from jaxretro.training.job import ModelConfig, with_noise
 from jaxretro.training.plan import make_plan
 from jaxretro.training.recipe import retrofit_config
 from jaxretro.training.sizing import fit_plan
-from jaxretro.weights import named_arrays
 
 Job = tuple[TrainConfig, list[Trajectory], Simulator]
 Row = dict[str, Any]

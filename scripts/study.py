@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from studies.cells import SEEDS, choose_cells
+from studies.run import run_study
+
 from jaxretro.cli import reporting
-from jaxretro.study.cells import SEEDS, choose_cells
-from jaxretro.study.run import run_study
 
 
 def main() -> None:

@@ -12,13 +12,13 @@ from omegaconf import OmegaConf
 
 import jaxretro
 from jaxretro.backbones import build
-from jaxretro.binding import Binding, Channel
 from jaxretro.converters import convert
+from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.simulator import Prediction
+from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.layers.linear import Linear
-from jaxretro.simulator import Prediction
-from jaxretro.weights import named_arrays, with_arrays
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "fixtures"
 
 
 def relative_error(actual, expected):

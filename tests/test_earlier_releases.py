@@ -11,8 +11,8 @@ from helpers import DATA, Extrapolator, random_walks, relative_error, seeded
 
 from jaxretro import load, open_well, retrofit, rollout, train
 from jaxretro.cli.commands import app
+from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.training.run_folder import read_metrics
-from jaxretro.weights import named_arrays, with_arrays
 
 
 @pytest.mark.usefixtures("one_device")

@@ -10,8 +10,8 @@ from helpers import seeded
 
 import jaxretro
 from jaxretro import converters
+from jaxretro._util.settings import shipped
 from jaxretro.cli.commands import app
-from jaxretro.settings import shipped
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}

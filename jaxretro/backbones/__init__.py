@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from jaxtyping import Array, Key
 
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import merged, parse, unparse
 from jaxretro.backbones.lola import (
     DiffusionConfig,
     Lola,
@@ -17,13 +19,11 @@ from jaxretro.backbones.lola import (
 )
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError, listing
-from jaxretro.noise import NoiseConfig, blank_branch
-from jaxretro.settings import merged, parse, unparse
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import named_arrays, shapes_built_by, with_arrays
+from jaxretro.core.binding import Binding
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import named_arrays, shapes_built_by, with_arrays
+from jaxretro.layers.modulation import NoiseConfig, blank_branch
 
 Sim = TypeVar("Sim", bound=Simulator)
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jaxretro._util.errors import DivergenceError, InputError
 from jaxretro.cli.commands import app
-from jaxretro.errors import DivergenceError, InputError
 
 
 class _StandardError(logging.Handler):

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from jaxretro._util.errors import MOST_MEMBERS, InputError, naming_remedies
 from jaxretro.cli import converting
 from jaxretro.cli.options import Checkpoint, Command, Overwrite
-from jaxretro.errors import MOST_MEMBERS, InputError, naming_remedies
 
 app = typer.Typer(
     help="Retrofit deterministic PDE simulators into calibrated ensemble models.",
@@ -48,7 +48,7 @@ def _target(dry_run: bool, device: str | None, devices: int | None) -> AbstractC
         return nullcontext()
     if not dry_run:
         raise InputError("--device is for --dry-run; a real run takes the devices that JAX finds")
-    from jaxretro.offline import compiling_for
+    from jaxretro._util.offline import compiling_for
 
     return compiling_for(device, devices or 1)
 
@@ -84,8 +84,8 @@ def demo(
 
     It takes a few minutes on a CPU, and downloads nothing. The same command again resumes.
     """
+    from jaxretro.cli.demo import run_demo
     from jaxretro.cli.printing import print_summary
-    from jaxretro.demo import run_demo
 
     evaluation = run_demo(out, seed, ([f"family={backbone}"] if backbone else []) + (assignments or []))
     print_summary(evaluation)
@@ -182,10 +182,10 @@ def rollout(
     overwrite: Overwrite = False,
 ) -> None:
     """Write an ensemble forecast that xarray opens."""
+    from jaxretro._util.compilation import cache_compilations
     from jaxretro.checkpoint import load_on_host
-    from jaxretro.compilation import cache_compilations
     from jaxretro.data.well import open_preferring
-    from jaxretro.forecast_file import estimate_forecast, require_writable, write_forecast
+    from jaxretro.forecast.netcdf import estimate_forecast, require_writable, write_forecast
 
     if out := _require_out(out, dry_run, "NetCDF file"):
         require_writable(out, overwrite)
@@ -263,7 +263,7 @@ def inspect(
     audit: Annotated[bool, Option(help="Read all frames for non-finite values, repeats and copies.")] = True,
 ) -> None:
     """Describe a checkpoint, or describe and audit a dataset. Exits with 1 if it finds problems."""
-    from jaxretro.inspection import Problem, inspect_path
+    from jaxretro.cli.inspection import Problem, inspect_path
 
     found = False
     for line in inspect_path(path, audit):
@@ -284,8 +284,8 @@ def simulate(
 
     Settings: train, valid and test (trajectories), frames, test_frames and grid.
     """
+    from jaxretro._util.settings import override, parse
     from jaxretro.data import simulation
-    from jaxretro.settings import override, parse
 
     given = [] if seed is None else [f"seed={seed}"]
     config = parse(simulation.SimulationConfig, override({}, given + (assignments or [])), name)

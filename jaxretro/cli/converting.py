@@ -32,9 +32,9 @@ def convert(
 ) -> None:
     """Convert a PyTorch checkpoint."""
     from jaxretro import checkpoint, converters
-    from jaxretro.binding import Binding
-    from jaxretro.settings import parse, read_yaml
-    from jaxretro.weights import describe_parameters
+    from jaxretro._util.settings import parse, read_yaml
+    from jaxretro.core.binding import Binding
+    from jaxretro.core.weights import describe_parameters
 
     checkpoint.require_writable(out, overwrite)
     sim = converters.convert(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
 
 Checkpoint = Annotated[Path, Argument(help="A checkpoint, or a run folder for its latest.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Stored, Trajectory
+from jaxretro._util.errors import InputError, by, listing
+from jaxretro.core.trajectory import Stored, Trajectory
 
 #: The interval between frames, or each frame's time.
 Times = Float[ArrayLike, "*time"]

@@ -8,11 +8,11 @@ from statistics import median_low
 
 import numpy as np
 
-from jaxretro.clock import agree
-from jaxretro.data.spans import frames_per_read
-from jaxretro.errors import InputError, listing
-from jaxretro.progress import progress_bar
-from jaxretro.trajectory import Trajectory
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.progress import progress_bar
+from jaxretro.core.clock import agree
+from jaxretro.core.spans import frames_per_read
+from jaxretro.core.trajectory import Trajectory
 
 
 def audit(splits: Mapping[str, Sequence[Trajectory]]) -> Iterator[str]:

@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from jaxretro.components import components, find_tensors, lone_channels
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import parse, settings, shipped
+from jaxretro.core.components import components, find_tensors, lone_channels
+from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.symmetry import Symmetry
-from jaxretro.errors import InputError, listing
-from jaxretro.settings import parse, settings, shipped
-from jaxretro.trajectory import Boundary, Trajectory
 
 _DRAWS_PER_COPY = 16
 

@@ -10,10 +10,10 @@ from typing import IO, Any, Self
 import h5py
 import numpy as np
 
+from jaxretro._util.errors import InputError
+from jaxretro.core.trajectory import Stored
 from jaxretro.data.hdf5 import open_hdf5
 from jaxretro.data.well_file import Field, WellFile
-from jaxretro.errors import InputError
-from jaxretro.trajectory import Stored
 
 _MOST_OPEN_FILES = 64
 _CACHED_VALUES = 2**18

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
 
 
 def open_hdf5(path: Path) -> h5py.File:

@@ -12,14 +12,14 @@ import h5py
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxretro.components import components, find_tensors, lone_channels
+from jaxretro._util.errors import InputError, by, listing
+from jaxretro._util.files import require_free, staged
+from jaxretro.core.components import components, find_tensors, lone_channels
+from jaxretro.core.spans import frames_per_read
+from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.arrays import Description, Times, as_trajectories
-from jaxretro.data.spans import frames_per_read
 from jaxretro.data.well import SPLITS
 from jaxretro.data.writer import add_statistics, chunk_path, new_well_file
-from jaxretro.errors import InputError, by, listing
-from jaxretro.files import require_free, staged
-from jaxretro.trajectory import Boundary, Trajectory
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from einops import reduce
 from jaxtyping import Array, Float, Key
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from jaxretro._util.errors import InputError, MemoryLimitError, listing
+from jaxretro._util.files import require_free, require_space, staged
+from jaxretro._util.progress import progress_bar
+from jaxretro._util.settings import Seed, settings
+from jaxretro.core.trajectory import Boundary
 from jaxretro.data.systems import SOLVER_POINTS, SYSTEMS, Scalars, State, System
 from jaxretro.data.writer import add_statistics, chunk_path, write_well_file
-from jaxretro.errors import InputError, MemoryLimitError, listing
-from jaxretro.files import require_free, require_space, staged
-from jaxretro.progress import progress_bar
-from jaxretro.settings import Seed, settings
-from jaxretro.trajectory import Boundary
 
 _TRAJECTORIES_PER_FILE = 16
 _AT_MOST = Field(le=10**5)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from jaxretro.components import components, find_tensors
-from jaxretro.trajectory import Boundaries, Stored, Trajectory
+from jaxretro.core.components import components, find_tensors
+from jaxretro.core.trajectory import Boundaries, Stored, Trajectory
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from jaxretro._util.errors import InputError, by, listing
+from jaxretro.core.trajectory import Boundaries, Boundary
 from jaxretro.data.hdf5 import attribute, member, names_in, reading, require_numbers, texts
-from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Boundaries, Boundary
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import h5py
 import numpy as np
 from jaxtyping import Float
 
-from jaxretro.components import components
+from jaxretro._util.errors import InputError, by, listing
+from jaxretro.core.components import components
+from jaxretro.core.trajectory import Boundaries
 from jaxretro.data.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
 from jaxretro.data.well_boundaries import scan_boundaries
-from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Boundaries
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxretro.data.statistics import FILE, compute_statistics, write_statistics
+from jaxretro._util.files import Hdf5Target, require_space
+from jaxretro.core.scales import FILE, compute_statistics, write_statistics
+from jaxretro.core.trajectory import Boundaries
 from jaxretro.data.well import open_well
-from jaxretro.files import Hdf5Target, require_space
-from jaxretro.trajectory import Boundaries
 
 _CONSTANT = {"sample_varying": False, "time_varying": False}
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from jaxretro.averaging import average_down
-from jaxretro.binding import Binding, Channel
-from jaxretro.data.spans import Spans
+from jaxretro._util.memory import Settings
+from jaxretro.core.averaging import average_down
+from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.spans import Spans
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.plan import Plan
-from jaxretro.forecast import prepare
-from jaxretro.forecast_sizing import limited
-from jaxretro.memory import Settings
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.forecast.ensembles import prepare
+from jaxretro.forecast.sizing import limited
 
 Chunk = Float[Array, "member frame *space channel"]
 

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxretro._util.compilation import cache_compilations
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.files import folder_for, remove
+from jaxretro._util.memory import Fit
+from jaxretro._util.partials import sweep
 from jaxretro.checkpoint import load_on_host
-from jaxretro.compilation import cache_compilations
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.data.well import find_splits, open_preferring, open_well
-from jaxretro.errors import InputError, listing
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import REFERENCES, Evaluation
 from jaxretro.evaluation.scoring import evaluate, set_up
-from jaxretro.files import folder_for, remove
 from jaxretro.layers.precision import Precision
-from jaxretro.memory import Fit
-from jaxretro.partials import sweep
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from jaxretro.compilation import JitWithOptions
+from jaxretro._util.compilation import JitWithOptions
 from jaxretro.evaluation.forecasters import Chunk
 from jaxretro.scores import metrics
 from jaxretro.scores.spectra import amplitude_spectrum

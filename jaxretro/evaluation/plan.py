@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError, listing
-from jaxretro.forecast_sizing import default_chunk
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory, require_one_grid
+from jaxretro._util.errors import InputError, listing
+from jaxretro.core.binding import Binding
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory, require_one_grid
+from jaxretro.forecast.sizing import default_chunk
 
 log = logging.getLogger(__name__)
 

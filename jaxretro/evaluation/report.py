@@ -12,13 +12,13 @@ from typing import get_args
 import jinja2
 import numpy as np
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
+from jaxretro._util.files import require_place, staged
 from jaxretro.evaluation import figures
 from jaxretro.evaluation.pictures import draw_field
 from jaxretro.evaluation.results import Breakdown, Evaluation
 from jaxretro.evaluation.tables import write_tables
 from jaxretro.evaluation.verdict import judge, percent, reach_verdict
-from jaxretro.files import require_place, staged
 from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, Interval
 
 TITLES = {

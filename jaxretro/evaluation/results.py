@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
 
-from jaxretro.errors import InputError, listing
+from jaxretro._util.errors import InputError, listing
 from jaxretro.evaluation.film import Film
 from jaxretro.scores import bootstrap
 from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval

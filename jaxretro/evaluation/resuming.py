@@ -11,14 +11,14 @@ import jax
 import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
+from jaxretro._util.files import staged
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import named_arrays
 from jaxretro.evaluation.plan import Plan
 from jaxretro.evaluation.sizing import one_of_each_kind
-from jaxretro.files import staged
-from jaxretro.forecast import prepare
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import named_arrays
+from jaxretro.forecast.ensembles import prepare
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

@@ -16,10 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Key
 
-from jaxretro.data.spans import Spans
+from jaxretro._util.devices import local_devices
+from jaxretro._util.errors import MOST_MEMBERS, InputError, by, listing
+from jaxretro._util.memory import Fit
+from jaxretro._util.progress import progress_bar
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.spans import Spans
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.data.well import WellDataset
-from jaxretro.devices import local_devices
-from jaxretro.errors import MOST_MEMBERS, InputError, by, listing
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
 from jaxretro.evaluation.forecasters import Forecaster, Team
@@ -37,13 +41,9 @@ from jaxretro.evaluation.resuming import Kept, identify
 from jaxretro.evaluation.sizing import fit_evaluation
 from jaxretro.evaluation.tally import Tally
 from jaxretro.evaluation.verdict import describe_blow_ups
-from jaxretro.memory import Fit
-from jaxretro.progress import progress_bar
-from jaxretro.rolling import place
+from jaxretro.forecast.programs import place
 from jaxretro.scores.bootstrap import RESAMPLES
 from jaxretro.scores.conventions import DEFAULT, find_conventions
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 

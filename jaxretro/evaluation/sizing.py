@@ -8,17 +8,17 @@ from contextlib import nullcontext
 import jax
 import numpy as np
 
-from jaxretro.devices import ABSENT
-from jaxretro.errors import MemoryLimitError
+from jaxretro._util.devices import ABSENT
+from jaxretro._util.errors import MemoryLimitError
+from jaxretro._util.memory import Fit, Program, Settings, bytes_per_device, fit, gigabytes, memory_limit, resident_bytes
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.measures import measure_forecast
 from jaxretro.evaluation.plan import Plan
 from jaxretro.evaluation.results import REFERENCES
-from jaxretro.forecast import prepare
-from jaxretro.forecast_sizing import halvings, limited, remedies
-from jaxretro.memory import Fit, Program, Settings, bytes_per_device, fit, gigabytes, memory_limit, resident_bytes
-from jaxretro.rolling import Rollout
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.forecast.ensembles import prepare
+from jaxretro.forecast.programs import Rollout
+from jaxretro.forecast.sizing import halvings, limited, remedies
 
 _CHUNKS_IN_FLIGHT = 2
 

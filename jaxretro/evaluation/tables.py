@@ -7,8 +7,8 @@ from typing import get_args
 
 import numpy as np
 
+from jaxretro._util.files import staged
 from jaxretro.evaluation.results import ALL_METRICS, METRICS, Breakdown, Evaluation, Row
-from jaxretro.files import staged
 from jaxretro.scores.bootstrap import Interval
 
 Line = Sequence[object]

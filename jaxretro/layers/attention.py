@@ -10,9 +10,9 @@ from einops import rearrange
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxretro.devices import on_cpu
-from jaxretro.layers import cudnn
-from jaxretro.layers.checks import trusted
+from jaxretro._util.devices import on_cpu
+from jaxretro.layers.accelerated import cudnn
+from jaxretro.layers.accelerated.checks import trusted
 from jaxretro.layers.chunks import map_chunks
 from jaxretro.layers.linear import PRODUCT
 from jaxretro.layers.precision import Precision, lax_precision

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
-from jaxretro.devices import on_cpu
-from jaxretro.layers.limits import LIMITS
+from jaxretro._util.devices import on_cpu
+from jaxretro.core.limits import LIMITS
 
 # Grid points per chunk. A GPU needs many to be busy; a CPU is faster while activations are small.
 _CPU_POINTS = 2**16

@@ -16,11 +16,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
-from jaxretro.layers.checks import trusted
+from jaxretro.layers.accelerated.checks import trusted
 from jaxretro.layers.rows import Tiles
 
 if TYPE_CHECKING:
-    from jaxretro.layers.tiles import Tiling
+    from jaxretro.layers.accelerated.tiles import Tiling
 
 _TRIAL_VALUES = 2**24
 
@@ -79,7 +79,7 @@ def fuse(
         return [jax.tree.leaves(each.values if isinstance(each, Narrow) else each) for each in results]
 
     def by_kernel(*whole: Array) -> list[Array]:
-        from jaxretro.layers.tiles import Tiling  # it imports Pallas, which a CPU does without
+        from jaxretro.layers.accelerated.tiles import Tiling  # it imports Pallas, which a CPU does without
 
         # A leading axis of one stands in for `parts` where there is none.
         arrays, axis = [x[None] for x in whole], parts or -rank - 1

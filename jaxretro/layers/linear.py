@@ -11,7 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxretro.devices import on_cpu
+from jaxretro._util.devices import on_cpu
 from jaxretro.layers import winograd
 from jaxretro.layers.fusion import Operand
 from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision

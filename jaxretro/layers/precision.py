@@ -13,9 +13,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxretro.devices import ABSENT, default_device, on_cpu
-from jaxretro.errors import InputError, listing
-from jaxretro.settings import parse
+from jaxretro._util.devices import ABSENT, default_device, on_cpu
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import parse
 
 Precision = Literal["float32", "highest", "mixed"]
 Module = TypeVar("Module", bound=nnx.Module)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PyTree
 
-from jaxretro.layers.limits import LIMITS
+from jaxretro.core.limits import LIMITS
 from jaxretro.layers.linear import PRODUCT, Linear
 from jaxretro.layers.precision import Precision, takes_kernels
 

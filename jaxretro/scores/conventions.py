@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxretro.errors import InputError, listing
+from jaxretro._util.errors import InputError, listing
 
 
 class Conventions(NamedTuple):

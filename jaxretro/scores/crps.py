@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxretro.devices import on_cpu
-from jaxretro.errors import InputError
+from jaxretro._util.devices import on_cpu
+from jaxretro._util.errors import InputError
 
 # Members compared in one fused loop; more would only lengthen compilation.
 _UNROLLED_MEMBERS = 16

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
 
 _FEW_CHANNELS, _MOST_CHANNELS = 4, 15
 _SMALLEST_SQUARE = 8

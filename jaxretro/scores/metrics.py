@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxretro.devices import on_cpu
-from jaxretro.errors import InputError
+from jaxretro._util.devices import on_cpu
+from jaxretro._util.errors import InputError
 from jaxretro.scores.conventions import DEFAULT, find_conventions
 from jaxretro.scores.crps import as_ensemble, fair_crps
 from jaxretro.scores.layout import or_one_field

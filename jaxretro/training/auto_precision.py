@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
-from jaxretro.compilation import OPTIONS
-from jaxretro.data.windows import Batch
+from jaxretro._util.compilation import OPTIONS
+from jaxretro.core.simulator import Simulator
 from jaxretro.layers.precision import Precision
-from jaxretro.simulator import Simulator
 from jaxretro.training.step import Loss
+from jaxretro.training.windows import Batch
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from jaxretro.errors import InputError, listing
-from jaxretro.settings import merged, override, parse, read_yaml, shipped, shipped_names
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import merged, override, parse, read_yaml, shipped, shipped_names
 
 log = logging.getLogger(__name__)
 

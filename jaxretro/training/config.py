@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxretro._util.errors import MOST_MEMBERS, InputError
+from jaxretro._util.settings import Location, Seed, parse, settings
+from jaxretro.core.limits import Remat
 from jaxretro.data.augmentation import Augment
-from jaxretro.errors import MOST_MEMBERS, InputError
-from jaxretro.layers.limits import Remat
 from jaxretro.layers.precision import Precision
-from jaxretro.settings import Location, Seed, parse, settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxretro.errors import InputError
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import checksum
+from jaxretro._util.errors import InputError
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import checksum
 
 _BLOCK_VALUES = 2**18
 _MOST_VALUES = 2**28

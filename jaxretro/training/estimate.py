@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxretro.memory import Fit, bytes_per_device, gigabytes
-from jaxretro.simulator import Simulator
+from jaxretro._util.memory import Fit, bytes_per_device, gigabytes
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.mesh import describe_mesh
 from jaxretro.training.plan import make_plan
 from jaxretro.training.sizing import fit_plan
-from jaxretro.trajectory import Trajectory
 
 
 class Estimate(NamedTuple):

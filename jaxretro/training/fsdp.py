@@ -6,9 +6,9 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.weights import Arrays, copied, named_arrays, with_arrays
 from jaxretro.layers.linear import Linear, gather
-from jaxretro.simulator import Simulator
-from jaxretro.weights import Arrays, copied, named_arrays, with_arrays
 
 
 def weight_sharding(shape: tuple[int, ...], mesh: Mesh, fsdp: bool | None) -> NamedSharding:

@@ -10,7 +10,7 @@ import numpy as np
 from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
-from jaxretro.errors import InputError
+from jaxretro._util.errors import InputError
 
 # JAX does not read the first of each pair, and finds the processes of Open MPI 5 only through mpi4py, if at all.
 _COUNT = ("JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE")

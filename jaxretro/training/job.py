@@ -10,23 +10,23 @@ import jax
 import psutil
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from jaxretro._util.errors import InputError, MemoryLimitError, listing
+from jaxretro._util.memory import bytes_per_device
+from jaxretro._util.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.backbones import FAMILIES, DiffusionConfig, as_denoiser, blank, configure, family_config, scratch_defaults
-from jaxretro.binding import Binding, Channel
 from jaxretro.checkpoint import load_on_host
+from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.simulator import Simulator, Tie
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import shapes_of
 from jaxretro.data.well import find_splits, open_well
-from jaxretro.errors import InputError, MemoryLimitError, listing
-from jaxretro.memory import bytes_per_device
-from jaxretro.noise import NoiseConfig, blank_branch, retrofit
-from jaxretro.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
-from jaxretro.simulator import Simulator, Tie
+from jaxretro.layers.modulation import NoiseConfig, blank_branch, retrofit
 from jaxretro.training.composition import compose
 from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.estimate import Estimate, estimate
 from jaxretro.training.loop import train
 from jaxretro.training.run_folder import read_record
 from jaxretro.training.scratch import new_model
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import shapes_of
 
 log = logging.getLogger(__name__)
 

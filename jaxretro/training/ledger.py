@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from jaxtyping import Array
 
-from jaxretro.errors import DivergenceError
+from jaxretro._util.errors import DivergenceError
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.run_folder import Line, RunFolder, Snapshot, count_skipped, validation_losses
 from jaxretro.training.step import Metrics

@@ -12,19 +12,21 @@ from typing import Any
 import jax
 import psutil
 
+from jaxretro._util.compilation import cache_compilations
+from jaxretro._util.devices import default_device, on_cpu
+from jaxretro._util.errors import InputError, MemoryLimitError, naming_remedies
+from jaxretro._util.progress import progress_bar
+from jaxretro._util.settings import parse
 from jaxretro.checkpoint import saved_steps
-from jaxretro.compilation import cache_compilations
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import with_arrays
 from jaxretro.data.augmentation import Augment
-from jaxretro.data.batches import batches
-from jaxretro.data.latents import LatentCache
-from jaxretro.devices import default_device, on_cpu
-from jaxretro.errors import InputError, MemoryLimitError, naming_remedies
-from jaxretro.progress import progress_bar
-from jaxretro.settings import parse
-from jaxretro.simulator import Simulator
 from jaxretro.training.auto_precision import choose_precision
+from jaxretro.training.batches import batches
 from jaxretro.training.config import TrainConfig, as_config
 from jaxretro.training.hosts import decided_by_first
+from jaxretro.training.latents import LatentCache
 from jaxretro.training.ledger import Ledger
 from jaxretro.training.mesh import describe_mesh, to_host
 from jaxretro.training.plan import Plan, make_plan
@@ -34,8 +36,6 @@ from jaxretro.training.sizing import fit_plan
 from jaxretro.training.step import Trainer, TrainState
 from jaxretro.training.trackers import require_trackers
 from jaxretro.training.validation import validate
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import with_arrays
 
 log = logging.getLogger(__name__)
 

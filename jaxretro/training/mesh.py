@@ -9,9 +9,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike
 
-from jaxretro.devices import all_devices, describe_devices
-from jaxretro.errors import InputError
-from jaxretro.members import MEMBERS, largest_divisor
+from jaxretro._util.devices import all_devices, describe_devices
+from jaxretro._util.errors import InputError
+from jaxretro.core.members import MEMBERS, largest_divisor
 from jaxretro.training.config import TrainConfig
 
 SAMPLES = "samples"

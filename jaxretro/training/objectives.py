@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
-from jaxretro.data.windows import Batch, Tied, Unrolled
-from jaxretro.members import MEMBERS, join_chunks, map_members, member_shards
-from jaxretro.purity import purely
+from jaxretro.core.members import MEMBERS, join_chunks, map_members, member_shards
+from jaxretro.core.purity import purely
+from jaxretro.core.simulator import Prediction, Simulator
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
-from jaxretro.simulator import Prediction, Simulator
 from jaxretro.training.unrolling import predict_unrolled
+from jaxretro.training.windows import Batch, Tied, Unrolled
 
 Forecast = Float[Array, "member batch time *space channel"]
 Frames = Float[Array, "batch time *space channel"]

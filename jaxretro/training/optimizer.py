@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from jaxretro.simulator import Simulator
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import Arrays, Group, named_arrays
 from jaxretro.training.config import TrainConfig
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Arrays, Group, named_arrays
 
 
 def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.GradientTransformation:

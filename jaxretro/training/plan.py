@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxretro.clock import common_interval
-from jaxretro.data.batches import batches
-from jaxretro.data.latents import LatentCache
-from jaxretro.data.windows import Batch, Windows, window_length
-from jaxretro.devices import on_cpu
-from jaxretro.errors import InputError, listing
-from jaxretro.layers.limits import Limits
+from jaxretro._util.devices import on_cpu
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import unparse
+from jaxretro.core.clock import common_interval
+from jaxretro.core.limits import Limits
+from jaxretro.core.simulator import Encoded, Observation, Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import Group, named_arrays, parameter_groups, require_plain
 from jaxretro.layers.precision import Precision
-from jaxretro.settings import unparse
-from jaxretro.simulator import Encoded, Observation, Simulator
+from jaxretro.training.batches import batches
 from jaxretro.training.config import (
     DEFAULT_MEMBERS,
     ENSEMBLE_SETTINGS,
@@ -26,13 +26,13 @@ from jaxretro.training.config import (
     as_config,
     require_trainable_ensemble,
 )
+from jaxretro.training.latents import LatentCache
 from jaxretro.training.mesh import make_mesh, own_samples
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
 from jaxretro.training.unrolling import require_known_weights
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Group, named_arrays, parameter_groups, require_plain
+from jaxretro.training.windows import Batch, Windows, window_length
 
 log = logging.getLogger(__name__)
 

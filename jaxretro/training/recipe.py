@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxretro._util.errors import InputError
+from jaxretro._util.settings import merged, override, parse, shipped_names, unparse
 from jaxretro.backbones import configure
 from jaxretro.checkpoint import load_on_host
-from jaxretro.errors import InputError
-from jaxretro.noise import NoiseConfig, default_blocks
-from jaxretro.settings import merged, override, parse, shipped_names, unparse
-from jaxretro.simulator import Simulator
+from jaxretro.core.simulator import Simulator
+from jaxretro.layers.modulation import NoiseConfig, default_blocks
 from jaxretro.training.composition import compose
 from jaxretro.training.config import at_equal_compute
 from jaxretro.training.estimate import Estimate

@@ -16,17 +16,17 @@ import filelock
 import numpy as np
 
 from jaxretro import checkpoint
-from jaxretro.errors import InputError
-from jaxretro.files import folder_for, remove, require_free, require_place, staged, unused
-from jaxretro.partials import PREFIX, contents
-from jaxretro.settings import read_yaml, unparse, write_yaml
-from jaxretro.simulator import Simulator
+from jaxretro._util.errors import InputError
+from jaxretro._util.files import folder_for, remove, require_free, require_place, staged, unused
+from jaxretro._util.partials import PREFIX, contents
+from jaxretro._util.settings import read_yaml, unparse, write_yaml
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import Arrays, checksum, named_arrays, parameter_groups
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig
 from jaxretro.training.data_checksums import checksum_data
 from jaxretro.training.hosts import decided_by_first, is_first
 from jaxretro.training.trackers import Tracker, open_trackers
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Arrays, checksum, named_arrays, parameter_groups
 
 log = logging.getLogger(__name__)
 

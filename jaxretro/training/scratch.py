@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxtyping import Array, Key
 
+from jaxretro._util.settings import unparse
 from jaxretro.backbones import build, family_config, scratch_defaults
 from jaxretro.checkpoint import DESCRIPTION, find_checkpoint, read_description, saved_steps
-from jaxretro.settings import unparse
-from jaxretro.simulator import Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
 
 
 def new_model(

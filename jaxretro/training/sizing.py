@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import jax
 
-from jaxretro.devices import local_devices
-from jaxretro.errors import InputError
+from jaxretro._util.devices import local_devices
+from jaxretro._util.errors import InputError
+from jaxretro._util.memory import Choice, Fit, Program, Settings, fit, memory_limit
+from jaxretro.core.members import MEMBERS, divisors
+from jaxretro.core.simulator import Simulator
 from jaxretro.layers.precision import Precision
-from jaxretro.members import MEMBERS, divisors
-from jaxretro.memory import Choice, Fit, Program, Settings, fit, memory_limit
-from jaxretro.simulator import Simulator
 from jaxretro.training.config import MEMORY_SETTINGS
 from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.mesh import make_mesh

@@ -13,15 +13,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from jaxretro.compilation import OPTIONS
-from jaxretro.devices import on_cpu
-from jaxretro.memory import bytes_per_device
-from jaxretro.simulator import Simulator
+from jaxretro._util.compilation import OPTIONS
+from jaxretro._util.devices import on_cpu
+from jaxretro._util.memory import bytes_per_device
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.fsdp import from_shards, weight_sharding
 from jaxretro.training.mesh import SAMPLES, own_copy, to_mesh
 from jaxretro.training.optimizer import make_optimizer, moved_average, named_moments, rate_factor, with_moments
-from jaxretro.weights import Arrays, Group, named_arrays, parameter_groups, shapes_of, with_arrays
 
 #: The loss of each sample in a batch, given one key for each.
 Loss = Callable[[Simulator, PyTree, Key[Array, " batch"]], Float[Array, " batch"]]

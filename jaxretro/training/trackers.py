@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from jaxretro.extras import import_extra
-from jaxretro.files import staged
+from jaxretro._util.extras import import_extra
+from jaxretro._util.files import staged
 from jaxretro.training.config import TrainConfig
 
 Tracker = Callable[[Mapping[str, float]], None]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Key, PyTree
 
-from jaxretro.devices import on_cpu
-from jaxretro.errors import InputError
-from jaxretro.purity import purely
-from jaxretro.simulator import Observation, Prediction, Simulator, overrides, predict_with
+from jaxretro._util.devices import on_cpu
+from jaxretro._util.errors import InputError
+from jaxretro.core.purity import purely
+from jaxretro.core.simulator import Observation, Prediction, Simulator, overrides, predict_with
 
 
 def predict_unrolled(sim: Simulator, window: Observation, keys: Key[Array, " batch"], members: int) -> Prediction:

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxretro.binding import Binding
-from jaxretro.devices import default_device
-from jaxretro.errors import naming_remedies
-from jaxretro.forecast import rollout
-from jaxretro.memory import bytes_per_device
+from jaxretro._util.devices import default_device
+from jaxretro._util.errors import naming_remedies
+from jaxretro._util.memory import bytes_per_device
+from jaxretro.core.binding import Binding
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import with_arrays
+from jaxretro.forecast.ensembles import rollout
 from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
-from jaxretro.simulator import Simulator
 from jaxretro.training.mesh import to_host
 from jaxretro.training.plan import Plan
 from jaxretro.training.step import Trainer, TrainState
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import with_arrays
 
 log = logging.getLogger(__name__)
 

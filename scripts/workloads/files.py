@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxretro
+from jaxretro.core.trajectory import Boundary
 from jaxretro.data.writer import write_well_file
-from jaxretro.trajectory import Boundary
 from workloads import BOUNDARIES, SCALARS, Job, family_module, normal
 from workloads.shared import FILE
 

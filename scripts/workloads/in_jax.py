@@ -10,13 +10,13 @@ import numpy as np
 
 import jaxretro
 import workloads as w
-from jaxretro.binding import Channel
+from jaxretro._util.costs import count_flops
 from jaxretro.converters.table import Row, from_torch, to_torch
 from jaxretro.converters.torch_file import StoredTensor
-from jaxretro.costs import count_flops
+from jaxretro.core.binding import Channel
+from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.training.mesh import SAMPLES
 from jaxretro.training.step import Loss, Trainer
-from jaxretro.weights import named_arrays, with_arrays
 
 jax.config.update("jax_enable_compilation_cache", False)
 

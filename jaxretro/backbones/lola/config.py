@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxretro.binding import Channel
-from jaxretro.settings import settings
+from jaxretro._util.settings import settings
+from jaxretro.core.binding import Channel
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Saturation = Literal["softclip2", "softclip", "tanh", "arcsinh", "rmsnorm"] | None

@@ -7,17 +7,17 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Key, PyTree, Shaped
 
+from jaxretro._util.errors import InputError
 from jaxretro.backbones.lola.config import DiffusionConfig, LolaDiffusionConfig
 from jaxretro.backbones.lola.sampler import noise_level, sampler_tables
 from jaxretro.backbones.lola.simulator import Lola
 from jaxretro.backbones.lola.transformer import Tables
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError
+from jaxretro.core.binding import Binding
+from jaxretro.core.members import member_keys
+from jaxretro.core.simulator import Observation, Prediction
+from jaxretro.core.weights import named_arrays
 from jaxretro.layers.linear import Mlp
 from jaxretro.layers.positions import sine_encoding, sine_frequencies
-from jaxretro.members import member_keys
-from jaxretro.simulator import Observation, Prediction
-from jaxretro.weights import named_arrays
 
 Latents = Float[Array, "batch time *space latent"]
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxretro.binding import Binding, Channel
-from jaxretro.data.statistics import standardising_binding
-from jaxretro.errors import InputError, by
-from jaxretro.trajectory import Trajectory
+from jaxretro._util.errors import InputError, by
+from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.scales import standardising_binding
+from jaxretro.core.trajectory import Trajectory
 
 
 def scaling_binding(data: Sequence[Trajectory]) -> Binding:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.lola.config import LabelConfig
-from jaxretro.errors import InputError, listing
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Arrays
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import Arrays
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Key, PyTree
 
+from jaxretro._util.errors import InputError
 from jaxretro.backbones.lola.autoencoder import Autoencoder, Dropout
 from jaxretro.backbones.lola.config import ReconstructionConfig
 from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError
-from jaxretro.simulator import Observation, Prediction, Simulator
-from jaxretro.trajectory import Trajectory
+from jaxretro.core.binding import Binding
+from jaxretro.core.simulator import Observation, Prediction, Simulator
+from jaxretro.core.trajectory import Trajectory
 
 _NO_FORECASTS = "an autoencoder makes no forecasts; train a Lola on it, with `jaxretro train` and autoencoder="
 

@@ -11,18 +11,18 @@ from einops import rearrange, repeat
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Key, PyTree
 
+from jaxretro._util.errors import InputError
 from jaxretro.backbones.lola.autoencoder import Autoencoder
 from jaxretro.backbones.lola.config import LolaConfig
 from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
 from jaxretro.backbones.lola.label import label_for_data, read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError
+from jaxretro.core.binding import Binding
+from jaxretro.core.members import member_keys
+from jaxretro.core.simulator import Encoded, Observation, Prediction, Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import Arrays, named_arrays, with_arrays
 from jaxretro.layers.chunks import map_frames
-from jaxretro.members import member_keys
-from jaxretro.simulator import Encoded, Observation, Prediction, Simulator
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import Arrays, named_arrays, with_arrays
 
 _AUTOENCODER = "autoencoder."
 

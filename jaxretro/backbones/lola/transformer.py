@@ -16,12 +16,12 @@ from jaxretro.layers.attention import attend
 from jaxretro.layers.dropout import Mask
 from jaxretro.layers.fusion import Narrow, fuse
 from jaxretro.layers.linear import Linear, Mlp
+from jaxretro.layers.modulation import HEAD_SCALE, Modulation, apply_heads
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
 from jaxretro.layers.positions import grid_coordinates, rotate, rotation_table, sine_encoding, sine_frequencies
 from jaxretro.layers.precision import Precise, takes_kernels
 from jaxretro.layers.stack import scan_blocks, stack
-from jaxretro.noise import HEAD_SCALE, Modulation, apply_heads
 
 PARTS = 4  # of a block's modulation: scale, shift, gate and skip gate
 

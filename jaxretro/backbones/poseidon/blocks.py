@@ -19,11 +19,11 @@ from jaxretro.backbones.poseidon.windows import Windows
 from jaxretro.layers.attention import attend_with_bias
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear, side_by_side
+from jaxretro.layers.modulation import Modulation
 from jaxretro.layers.norms import standardise
 from jaxretro.layers.precision import Precise, takes_kernels
 from jaxretro.layers.rows import row_sum
 from jaxretro.layers.stack import keeps_operands, scan_blocks, stack
-from jaxretro.noise import Modulation
 
 Tokens = Float[Array, "batch token width"]
 #: The residual stream; and between unrolled blocks, its copy in bfloat16.

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxretro._util.settings import settings
 from jaxretro.backbones.walrus.config import Conventions
-from jaxretro.settings import settings
 
 Side = Annotated[PositiveInt, Field(le=4096)]
 

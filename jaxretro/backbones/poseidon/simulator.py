@@ -12,20 +12,20 @@ from einops import rearrange, repeat
 from flax import nnx
 from jaxtyping import Array, Float, Key
 
+from jaxretro._util.errors import InputError, by, listing
 from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.network import Network, Recovery, Tables
 from jaxretro.backbones.walrus.config import Conventions
 from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, log_transforms, unscaled_binding
 from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_constants, read_scales
-from jaxretro.binding import Binding, Channel, with_constants
-from jaxretro.components import components, find_tensors, lone_channels
-from jaxretro.data.statistics import standardising_binding
-from jaxretro.errors import InputError, by, listing
+from jaxretro.core.binding import Binding, Channel, with_constants
+from jaxretro.core.components import components, find_tensors, lone_channels
+from jaxretro.core.members import member_keys
+from jaxretro.core.scales import standardising_binding
+from jaxretro.core.simulator import Observation, Prediction, Simulator, Tie
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.weights import copied
 from jaxretro.layers.linear import uniform
-from jaxretro.members import member_keys
-from jaxretro.simulator import Observation, Prediction, Simulator, Tie
-from jaxretro.trajectory import Trajectory
-from jaxretro.weights import copied
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.norm import inverse_norm
+from jaxretro.layers.accelerated.cudnn import HEAD_MULTIPLE
 from jaxretro.layers.attention import attend, attend_briefly, attend_to_each
-from jaxretro.layers.cudnn import HEAD_MULTIPLE
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear
 from jaxretro.layers.norms import LayerNorm

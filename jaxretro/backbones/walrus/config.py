@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxretro.binding import Transform
-from jaxretro.settings import Table, settings
+from jaxretro._util.settings import Table, settings
+from jaxretro.core.binding import Transform
 
 Patch = Literal[1, 2, 4, 8, 12, 16, 24, 32]
 Rate = Annotated[float, Field(ge=0, lt=1)]

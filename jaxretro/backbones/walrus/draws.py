@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from jaxretro.errors import InputError, listing
+from jaxretro._util.errors import InputError, listing
 
 # Members fold their numbers into the call's key; jitter takes one that no member has.
 _JITTER_STREAM = 2**32 - 1

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.walrus.config import Conventions, DatasetConfig, WalrusConfig
-from jaxretro.binding import Binding, Channel, Transform
-from jaxretro.components import components, find_tensors
-from jaxretro.data.statistics import FILE, training_statistics, usable_scale
-from jaxretro.errors import InputError, listing
-from jaxretro.trajectory import Measure, Statistics, Trajectory
+from jaxretro.core.binding import Binding, Channel, Transform
+from jaxretro.core.components import components, find_tensors
+from jaxretro.core.scales import FILE, training_statistics, usable_scale
+from jaxretro.core.trajectory import Measure, Statistics, Trajectory
 
 log = logging.getLogger(__name__)
 

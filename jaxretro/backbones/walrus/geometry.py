@@ -6,9 +6,9 @@ from functools import reduce
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxretro._util.errors import InputError, by, listing
 from jaxretro.backbones.walrus.config import WalrusConfig
-from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Boundary, Trajectory
+from jaxretro.core.trajectory import Boundary, Trajectory
 
 #: The sides of the outer and the inner kernel. They are fixed, and a patch size only chooses their strides.
 KERNELS = (8, 4)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jaxretro._util.errors import InputError, by, listing
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.fields import group_fields, row_names
 from jaxretro.backbones.walrus.geometry import Axis, read_axes
-from jaxretro.binding import Binding
-from jaxretro.errors import InputError, by, listing
-from jaxretro.trajectory import Trajectory
+from jaxretro.core.binding import Binding
+from jaxretro.core.trajectory import Trajectory
 
 
 @jax.tree_util.register_static

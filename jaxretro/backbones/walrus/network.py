@@ -16,12 +16,12 @@ from jaxretro.backbones.walrus.blocks import Block, KeptTokens, Steering, Tokens
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.ends import Decoder, Encoder, Ends
 from jaxretro.backbones.walrus.layout import Layout
+from jaxretro.core.members import member_keys
 from jaxretro.layers.chunks import map_frames
+from jaxretro.layers.modulation import Modulation
 from jaxretro.layers.positions import rotation_table
 from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import keeps_operands, rematerialised, scan_blocks, stack
-from jaxretro.members import member_keys
-from jaxretro.noise import Modulation
 
 
 class Tables(NamedTuple):

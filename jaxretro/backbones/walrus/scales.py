@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxretro.backbones.walrus.config import Conventions
-from jaxretro.binding import Binding
+from jaxretro.core.binding import Binding
 
 Frames = Float[Array, "batch member frame *space channel"]
 Constants = Float[Array, "#batch 1 1 *space constant"]

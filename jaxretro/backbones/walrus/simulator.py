@@ -12,16 +12,16 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Key, PyTree
 
+from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.walrus import draws
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.fields import bind_fields, find_dataset, log_transforms, row_names, unscaled_binding
 from jaxretro.backbones.walrus.layout import Layout, read_layout
 from jaxretro.backbones.walrus.network import Network, Tables
 from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_constants, read_scales
-from jaxretro.binding import Binding, with_constants
-from jaxretro.errors import InputError, listing
-from jaxretro.simulator import Observation, Prediction, Simulator, Tie
-from jaxretro.trajectory import Trajectory
+from jaxretro.core.binding import Binding, with_constants
+from jaxretro.core.simulator import Observation, Prediction, Simulator, Tie
+from jaxretro.core.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 

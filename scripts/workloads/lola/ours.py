@@ -12,8 +12,8 @@ import jaxretro
 from jaxretro.backbones import blank
 from jaxretro.backbones.lola import AutoencoderConfig, LabelConfig, Lola, LolaConfig, TransformerConfig
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
-from jaxretro.data.latents import LatentCache
-from jaxretro.noise import NoiseConfig
+from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.training.latents import LatentCache
 from jaxretro.training.objectives import score
 from workloads import FIELDS, SCALARS, Job, Work, in_jax, normal
 from workloads import lola as w

@@ -11,7 +11,7 @@ from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters.poseidon import CONFIG, Scot
 from jaxretro.converters.poseidon_keys import poseidon_rows
-from jaxretro.simulator import Observation
+from jaxretro.core.simulator import Observation
 from jaxretro.training.objectives import WindowLoss
 from workloads import Job, Work, in_jax
 from workloads import poseidon as w

@@ -11,9 +11,9 @@ import jaxretro
 from jaxretro.backbones import blank
 from jaxretro.backbones.lola import Lola, LolaConfig, TransformerConfig
 from jaxretro.converters import convert as converted
-from jaxretro.data.batches import batches
-from jaxretro.data.windows import Windows
-from jaxretro.weights import describe_parameters
+from jaxretro.core.weights import describe_parameters
+from jaxretro.training.batches import batches
+from jaxretro.training.windows import Windows
 from workloads import Job, Work, family_module, in_jax
 from workloads import shared as w
 

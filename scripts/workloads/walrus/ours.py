@@ -11,7 +11,7 @@ from jaxretro.backbones import blank
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_keys import walrus_rows
-from jaxretro.noise import NoiseConfig
+from jaxretro.layers.modulation import NoiseConfig
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from workloads import Job, Work, in_jax

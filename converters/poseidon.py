@@ -1,0 +1,132 @@
+"""Poseidon's folders, as `transformers` or Walrus's trainer saves them, to a simulator."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import parse
+from jaxretro.backbones import blank
+from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
+from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
+from jaxretro.converters.poseidon_config import Scot, WrappedRun
+from jaxretro.converters.poseidon_keys import poseidon_rows
+from jaxretro.converters.record import restored
+from jaxretro.converters.sections import read_config
+from jaxretro.converters.source import POSEIDON_CONFIG, Source, lone_weights, named_weights, numbered
+from jaxretro.converters.table import filled
+from jaxretro.converters.torch_file import read_state_dict, without_prefix
+from jaxretro.converters.walrus_run import read_weights
+from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.scales import standardising_binding
+from jaxretro.data.well import open_well
+
+log = logging.getLogger(__name__)
+
+CONFIG = POSEIDON_CONFIG
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_OUTPUTS = {"state": "state", "change": "increment"}
+
+
+def convert_poseidon(
+    source: Source,
+    lead_time: float | None = None,
+    channels: Sequence[str] | None = None,
+    data: Path | None = None,
+    binding: Binding | None = None,
+    predicts: str | None = None,
+) -> Poseidon:
+    if channels is not None or data is not None:
+        if channels is None or data is None or binding is not None:
+            raise InputError("give --channels together with --data, or else --binding")
+        binding = _standardised(channels, data)
+    # `transformers` writes keys of its own that vary with its version, and ScOT reads none but those that we know.
+    if unknown := sorted(set(source.values) - set(Scot.model_fields) - Scot.inert_keys()):
+        log.warning(
+            "%s has keys that ScOT does not read, and nor does jaxretro: %s", source.config, listing(unknown, 99)
+        )
+    scot = parse(Scot, {key: value for key, value in source.values.items() if key not in unknown}, source.config)
+    scot.warn_of_dropout(source.config)
+    model, recorded = restored(source, scot.translate(), None, lead_time=lead_time)
+    if predicts is not None:
+        if predicts not in _OUTPUTS:
+            raise InputError(f"predicts must be {' or '.join(_OUTPUTS)}; got {predicts!r}")
+        if binding is None:
+            raise InputError("predicts describes a Poseidon that is trained already, so it needs a binding too")
+        model["output"] = _OUTPUTS[predicts]
+    elif binding is not None and recorded is None:
+        model["output"] = "state"
+    config = parse(PoseidonConfig, model, source.config)
+    sim = blank(Poseidon, config, _checked(config, binding) or recorded or raw_binding(config), None)
+    weights = _find_weights(source.path)
+    return filled(sim, {weights: (list(poseidon_rows(config)), read_state_dict(weights))})
+
+
+def convert_wrapped_poseidon(
+    source: Source, channels: Sequence[str] | None = None, binding: Binding | None = None
+) -> Poseidon:
+    if channels is not None and binding is not None:
+        raise InputError("give --channels or --binding, not both")
+    run = read_config(WrappedRun, source.values, source.config)
+    run.trainer.check(source.config, is_random=False)
+    run.model.warn_of_dropout(source.config)
+    config, own = parse(PoseidonConfig, run.translate() | {"order": channels or ()}, source.config), run.binding()
+    if given := _checked(config, binding):
+        _require_conventions(config, given)
+        # What the binding leaves at its default is the run's.
+        stated = {key: value for key, value in vars(given).items() if value != getattr(Binding(), key)}
+        own = dataclasses.replace(own, **stated)
+    weights, state = read_weights(source.path)
+    sim = blank(Poseidon, config, own, None)
+    return filled(sim, {weights: (list(poseidon_rows(config)), without_prefix(state, "inner_model."))})
+
+
+def _standardised(names: Sequence[str], data: Path) -> Binding:
+    train = open_well(data, "train")
+    constants = [name for name in names if name in train.constant_names]
+    varying = [name for name in names if name not in constants]
+    if list(names) != varying + constants:
+        raise InputError(f"--channels must list the constant fields last: {listing(constants, 99)}")
+    return standardising_binding(train, names=varying, constant_names=constants)
+
+
+def _require_conventions(config: PoseidonConfig, binding: Binding) -> None:
+    """A binding may stand in for the statistics of a run of Walrus's trainer, but not contradict its config."""
+    trainer, channels = config.trainer, binding.channels + binding.constants
+    assert trainer is not None
+    transforms = dict(trainer.transforms + (trainer.datasets[0].transforms if len(trainer.datasets) == 1 else ()))
+    remedy = "; to give only the order of its channels, use --channels"
+    for each in channels:
+        wanted = transforms.get(each.name) or transforms.get(each.name.rpartition("_")[0], each.transform)
+        if each.transform != wanted:
+            raise InputError(f"this run takes {wanted}({each.name}), and the binding does not{remedy}")
+        if trainer.normalisation == "sample" and each != Channel(name=each.name, transform=each.transform):
+            raise InputError(f"this run scales each sample by itself, but the binding scales {each.name}{remedy}")
+        if not trainer.centred and (each.mean or each.delta_mean):
+            raise InputError(f"this run takes no mean off, but the binding has one for {each.name}{remedy}")
+
+
+def _checked(config: PoseidonConfig, binding: Any) -> Binding | None:
+    if binding is None:
+        return None
+    if not isinstance(binding, Binding) or binding.by_position:
+        raise InputError("binding must be a Binding that names its channels, such as standardising_binding gives")
+    names = binding.names + binding.of_constants.names
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise InputError(f"the binding names {listing(repeated)} twice")
+    require_channels(config, binding, "the binding")
+    return binding
+
+
+def _find_weights(path: Path) -> Path:
+    """A run that has not finished stands for its latest checkpoint."""
+    if path.is_file():
+        return path
+    for folder in (path, *numbered(path, "checkpoint-")):
+        if weights := named_weights(folder, WEIGHT_FILES) or lone_weights(folder):
+            if weights not in (path / name for name in WEIGHT_FILES):
+                log.info("Reading %s", weights)
+            return weights
+    raise InputError(f"{path} has neither {' nor '.join(WEIGHT_FILES)}, nor another weight file")

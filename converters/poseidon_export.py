@@ -1,0 +1,62 @@
+"""A Poseidon as the folder that `ScOT.from_pretrained` loads."""
+
+from pathlib import Path
+
+from jaxretro._util.errors import InputError, by
+from jaxretro._util.settings import unparse
+from jaxretro.backbones.poseidon import Poseidon
+from jaxretro.backbones.poseidon.simulator import raw_binding
+from jaxretro.converters.plan import Plan, WeightFile
+from jaxretro.converters.poseidon import CONFIG, WEIGHT_FILES
+from jaxretro.converters.poseidon_config import RENAMED
+from jaxretro.converters.poseidon_keys import poseidon_rows
+from jaxretro.core.simulator import Simulator
+
+_MOST_LEVELS = 4
+
+
+def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
+    config, binding, ours = sim.config, sim.binding, unparse(sim.config)
+    if sim.is_probabilistic:
+        raise InputError(
+            "upstream's Poseidon takes no noise, so it has no place for this one's noise branch. "
+            "To export the backbone alone, pass --without-noise or without_noise=True"
+        )
+    if config.levels > _MOST_LEVELS:
+        raise InputError(f"upstream's Poseidon has at most {_MOST_LEVELS} levels, and this one has {config.levels}")
+    if config.grid[0] != config.grid[1]:
+        raise InputError(f"upstream's Poseidon takes square grids only, and this one takes {by(config.grid)}")
+    ours["size"] = config.grid[0]
+    values = {"architectures": ["ScOT"], "model_type": "swinv2", "torch_dtype": "float32"}
+    values |= {"hidden_act": "gelu", "residual_model": "convnext"} | {key: ours[own] for own, key in RENAMED.items()}
+    plan = Plan(
+        weights={WEIGHT_FILES[0]: WeightFile(list(poseidon_rows(config)))},
+        configs={CONFIG: values},
+        model={key: value for key, value in ours.items() if key not in RENAMED},
+        binding=None if binding == raw_binding(config) else binding,
+        arguments=f"time={config.lead_time:g}" if config.conditioned else None,
+    )
+    if config.trainer:
+        plan.differences.append(
+            "this Poseidon comes from Walrus's trainer, which scales its fields and outputs, "
+            "and ScOT leaves those steps to its caller"
+        )
+    elif not binding.by_position:
+        grid = f" averaged down to {by(binding.grid)}" if binding.grid else ""
+        plan.differences.append(
+            f"this Poseidon is adapted to a dataset, so it takes standardised fields{grid} and gives the standardised "
+            f"{'change' if config.output == 'increment' else 'next state'}, and ScOT leaves those steps to its caller"
+        )
+    if config.residual and not config.conditioned:
+        plan.model["residual"] = True
+        plan.differences.append("this Poseidon adds its input to its output, which ScOT does only with conditioning")
+    return plan
+
+
+def lost_with_the_noise(sim: Simulator) -> list[str]:
+    """The differences, besides the noise itself, that come of leaving the branch out."""
+    if not (isinstance(sim, Poseidon) and sim.is_probabilistic and sim.config.noise_form == "paper"):
+        return []
+    return [
+        "this Poseidon was tuned with noise_form=paper, whose layer norm before attention goes with the noise branch"
+    ]

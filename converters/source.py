@@ -1,0 +1,113 @@
+"""Finding a checkpoint's config and weights, in the layouts that upstream's code and tutorials leave."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.settings import read_yaml
+
+WALRUS_CONFIG, LOLA_CONFIG, POSEIDON_CONFIG = CONFIGS = ("extended_config.yaml", "config.yaml", "config.json")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
+# What trainers keep beside the weights, by how its name starts.
+_NOT_WEIGHTS = (".", "metadata.", "training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state")
+
+
+class Source(NamedTuple):
+    """`path` is the weight file or folder that was asked for, and `values` what its `config` holds."""
+
+    path: Path
+    config: Path
+    values: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return _folder(self.path)
+
+
+def family_of(values: dict[str, Any]) -> str | None:
+    if isinstance(model := values.get("model"), dict) and "_target_" in model:
+        return "Poseidon in Walrus's trainer" if str(model["_target_"]).endswith("ScOTWrapper") else "Walrus"
+    if {"surrogate", "denoiser", "ae"} & set(values):
+        return "Lola"
+    return "Poseidon" if "skip_connections" in values else None
+
+
+def open_source(path: Path, config: Path | None) -> Source:
+    """With the config that was named, or else the nearest one of a family that we know."""
+    if config is not None and not config.exists():
+        raise InputError(f"the config {config} does not exist")
+    if config is None:
+        candidates = list(_candidates(path))
+    else:
+        candidates = [config / name for name in CONFIGS] if config.is_dir() else [config]
+    files = list(filter(Path.is_file, candidates))
+    for file in files:
+        if family_of(values := _read(file)):
+            return Source(path, file, values)
+    if files:
+        raise InputError(
+            f"{files[0]} is not the config of a Walrus, a Lola or a Poseidon: "
+            "it has no model._target_, no surrogate or denoiser, and no skip_connections"
+        )
+    raise InputError(
+        f"{config or _folder(path)} has no {LOLA_CONFIG} (Lola), {WALRUS_CONFIG} (Walrus) or {POSEIDON_CONFIG} "
+        "(Poseidon). Weights convert only with their config; name its file with --config or config="
+    )
+
+
+def named_weights(folder: Path, names: Sequence[str]) -> Path | None:
+    """The first of these files that the folder has."""
+    return next(filter(Path.is_file, (folder / name for name in names)), None)
+
+
+def lone_weights(folder: Path) -> Path | None:
+    """The folder's weight file, whatever it is called. Files of one stem hold the same weights in several formats."""
+    files = [file for suffix in WEIGHT_SUFFIXES for file in sorted(folder.glob(f"*{suffix}")) if file.is_file()]
+    files = [file for file in files if not file.name.startswith(_NOT_WEIGHTS)]
+    require_one(files)
+    return files[0] if files else None
+
+
+def require_one(files: Sequence[Path]) -> None:
+    if len({file.stem for file in files}) > 1:
+        raise InputError(f"{files[0].parent} holds {listing(file.name for file in files)}; name the one to convert")
+
+
+def numbered(folder: Path, prefix: str) -> list[Path]:
+    """The subfolders named by the prefix and a number, highest first."""
+    found = [each for each in folder.glob(f"{prefix}*") if each.name.removeprefix(prefix).isdecimal()]
+    return sorted(found, key=lambda each: -int(each.name.removeprefix(prefix)))
+
+
+def followed(link: Path) -> Path:
+    """Walrus's links are absolute, so in a run that was moved or copied only their last part holds."""
+    return link.with_name(link.readlink().name) if link.is_symlink() else link
+
+
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _candidates(path: Path) -> Iterator[Path]:
+    # Links stay unresolved: the hub's cache keeps each file elsewhere, under its hash.
+    folder = Path(os.path.normpath(_folder(path).absolute()))
+    yield from (_folder(path) / name for name in CONFIGS)
+    # Walrus's runs keep weights in checkpoints/[<name>/]<step>, and its tutorial has configs/ beside checkpoints/.
+    runs = [each.parent for each in (folder, *folder.parents)[:3] if each.name == "checkpoints"]
+    for run in (folder, *runs):
+        yield from (run / WALRUS_CONFIG, run / "configs" / WALRUS_CONFIG)
+    # Poseidon's trainer writes into the run folder only when it has finished.
+    yield from (step / POSEIDON_CONFIG for step in numbered(path, "checkpoint-")[:1])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix != ".json":
+        return read_yaml(path)
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    return values if isinstance(values, dict) else {}

@@ -1,0 +1,1 @@
+"""What has nothing to do with simulators: errors, files, settings, devices and compilation."""

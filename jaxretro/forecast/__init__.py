@@ -1,0 +1,1 @@
+"""Rolling ensembles out, into arrays or files."""

@@ -1,0 +1,139 @@
+"""Ensemble forecasts, whole or in chunks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
+
+from jaxretro._util.errors import InputError
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.forecast.programs import Rollout, count_calls
+from jaxretro.forecast.sizing import fitted
+
+
+def rollout(
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    *,
+    members: int | None = None,
+    key: Key[Array, ""] | None = None,
+    noise: PyTree = None,
+    devices: Sequence[jax.Device] | None = None,
+    memory_gb: float | None = None,
+) -> Float[Array, "member steps *space channel"]:
+    """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
+
+    It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Args:
+        sim: the simulator.
+        history: frames at the data's own rate; those that the simulator needs are taken from the end.
+        steps: how many frames to predict.
+        members: 1 by default, or as many as `noise` holds. More than one needs a probabilistic simulator.
+        key: the source of randomness, `jax.random.key(0)` by default. Member k's noise does not depend on `members`.
+        noise: replaces the random draws: `sim.draw_noise` stacked over network calls, usually `(call, member, noise)`.
+            Draws that it leaves out, such as Walrus's jitter, still come from `key`.
+        devices: as many of these as divide `members` share them. With `noise`, all members run together on one.
+        memory_gb: what it may take on each device; by default, what is free there. It runs as many members and frames
+            at once as fit. Under a transformation it takes the simulator's own limits.
+    """
+    forecast = prepare(sim, history, steps, members, key, noise, devices)
+    return fitted(forecast, steps, memory_gb)[0].whole(steps)
+
+
+def stream(
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    *,
+    members: int | None = None,
+    key: Key[Array, ""] | None = None,
+    noise: PyTree = None,
+    chunk: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    perturbations: Float[ArrayLike, "member *space channel"] | None = None,
+    memory_gb: float | None = None,
+) -> Iterator[Float[Array, "member frame *space channel"]]:
+    """Yields the forecast of `rollout` in chunks of frames, in memory that does not grow with `steps`.
+
+    `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, at most 64 frames, and
+    less where memory is short.
+
+    `perturbations` make an ensemble of a deterministic simulator: each member starts from the history with its own
+    added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's domain.
+    """
+    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations)
+    if members not in (None, forecast.members):
+        raise InputError(f"there are {forecast.members} perturbations for {members} members")
+    if chunk is not None:
+        _require_count("chunk", chunk)
+    forecast, chunk = fitted(forecast, steps, memory_gb, streamed=True, chunk=chunk)
+    return forecast.chunks(steps, chunk)  # not a generator itself, so that bad arguments are refused at the call
+
+
+@jax.jit
+def first_nonfinite(forecast: Float[ArrayLike, "member steps ..."]) -> Int[Array, " member"]:
+    """For each member, the first step with a non-finite value, counted from 1; or 0 if there is none."""
+    broken = ~jnp.isfinite(jnp.asarray(forecast)).reshape(*np.shape(forecast)[:2], -1).all(axis=2)
+    return jnp.where(broken.any(axis=1), broken.argmax(axis=1) + 1, 0)
+
+
+def prepare(
+    sim: Simulator,
+    history: Trajectory,
+    steps: int,
+    members: int | None,
+    key: Array | None = None,
+    noise: PyTree = None,
+    devices: Sequence[jax.Device] | None = None,
+    perturbations: ArrayLike | None = None,
+) -> Rollout:
+    """Checks the arguments of `stream`, and reads the history."""
+    if not isinstance(history, Trajectory):
+        raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
+    sim = sim.bind(history)
+    if members is None:
+        members = 1 if noise is None else sim.members_in(noise)
+    _require_count("steps", steps)
+    _require_count("members", members)
+    if members > 1 and not sim.is_probabilistic and perturbations is None:
+        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
+    if noise is not None:
+        _check_noise(sim, noise, members, count_calls(sim, steps), has_key=key is not None)
+    observation = sim.observe(history, sim.history_length)
+    if not isinstance(observation.fields, jax.core.Tracer):
+        sim.binding.check_values(np.asarray(observation.fields), history.source)
+    if perturbations is not None:
+        members = _count_perturbations(sim, np.shape(perturbations), observation.fields.shape[1:])
+    key = jax.random.key(0) if key is None else key
+    return Rollout(
+        sim, observation, int(members), key, noise, perturbations, None if devices is None else tuple(devices)
+    )
+
+
+def _count_perturbations(sim: Simulator, shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int:
+    if sim.is_probabilistic:
+        raise InputError("perturbations are for a deterministic simulator; this one draws its own members")
+    if shape[1:] != frame_shape or not shape[0]:
+        raise InputError(f"perturbations must be one frame of shape {frame_shape} for each member; got {shape}")
+    return shape[0]
+
+
+def _require_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1; got {value!r}")
+
+
+def _check_noise(sim: Simulator, noise: PyTree, members: int, calls: int, has_key: bool) -> None:
+    if any(np.shape(draws)[:1] < (calls,) for draws in jax.tree.leaves(noise)):
+        raise InputError(f"noise must have a first axis of {calls} network calls; got {jax.tree.map(np.shape, noise)}")
+    given = jax.tree.map(lambda draws: jax.ShapeDtypeStruct(draws.shape[1:], draws.dtype), noise)
+    drawn = jax.eval_shape(lambda: sim.draw_noise(jax.random.key(0), members))
+    jax.eval_shape(sim.replace_draws, drawn, given)
+    if has_key and len(jax.tree.leaves(given)) == len(jax.tree.leaves(drawn)):
+        raise InputError("give either key or noise, not both")
