@@ -15,7 +15,6 @@ from jaxretro._util.extras import import_extra
 from jaxretro._util.files import require_free, require_place, require_space, staged
 from jaxretro._util.partials import contents
 from jaxretro._util.settings import unparse, write_yaml
-from jaxretro.backbones import blank
 from jaxretro.converters.lola_export import plan_autoencoder, plan_lola
 from jaxretro.converters.plan import Plan
 from jaxretro.converters.poseidon_export import lost_with_the_noise, plan_poseidon
@@ -23,8 +22,10 @@ from jaxretro.converters.record import RECORD, Record, read_record
 from jaxretro.converters.table import as_state_dict
 from jaxretro.converters.torch_writer import write_state_dict
 from jaxretro.converters.walrus_export import plan_walrus
+from jaxretro.core.family import family_of
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.weights import Arrays, named_arrays
+from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def export(
     lost = lost_with_the_noise(sim) if without_noise else []
     if without_noise:
         sim = _backbone(sim)
-    plan = _PLANNERS[sim.family](sim, out.resolve())
+    plan = _PLANNERS[family_of(sim)](sim, out.resolve())
     plan.differences.extend(lost)
     if plan.differences and not allow_differences:
         raise InputError(
@@ -100,7 +101,7 @@ def _require_writable(out: Path, overwrite: bool) -> list[Path]:
 def _open(source: Simulator | str | os.PathLike[str]) -> tuple[Simulator, Callable[[], Arrays]]:
     """The simulator or only its shapes, and a way to its arrays."""
     if isinstance(source, Simulator):
-        _require_built_in(checkpoint.family_of(source), type(source).__name__)
+        _require_built_in(family_of(source), type(source).__name__)
         return source, lambda: named_arrays(source)
     folder = checkpoint.find_checkpoint(Path(source))
     description = checkpoint.read_description(folder / checkpoint.DESCRIPTION)

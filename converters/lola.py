@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse, read_yaml
-from jaxretro.backbones import blank
 from jaxretro.backbones.lola import Lola, LolaConfig, LolaDiffusion, LolaDiffusionConfig
 from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, DiffusionRun, EmulatorRun
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, autoencoder_rows, emulator_rows
@@ -20,6 +19,7 @@ from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.core.binding import Binding
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
 

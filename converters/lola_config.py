@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from jaxretro._util.errors import InputError
 from jaxretro.backbones.lola.config import Saturation
 from jaxretro.converters.sections import Section
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
 
 Depth = Annotated[NonNegativeInt, Field(le=1024)]
 

@@ -17,8 +17,8 @@ from jaxretro.converters.lola_config import LOGGED_SCALARS
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, NOISE_HEADS, autoencoder_rows, emulator_rows
 from jaxretro.converters.plan import Plan, WeightFile
 from jaxretro.core.binding import Binding
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import Arrays
-from jaxretro.layers.modulation import NoiseConfig
 
 
 def plan_autoencoder(sim: LolaAutoencoder, out: Path) -> Plan:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxretro.backbones.lola import AutoencoderConfig, LolaConfig, LolaDiffusionConfig
 from jaxretro.converters.table import CONV, Row, layer, mlp, noise_embedding
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
 
 CONSTANT_MODULATION = "transformer.label.values"
 NOISE_HEADS = "transformer.noise.heads"

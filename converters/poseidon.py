@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse
-from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
 from jaxretro.converters.poseidon_config import Scot, WrappedRun
@@ -22,6 +21,7 @@ from jaxretro.converters.walrus_run import read_weights
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.scales import standardising_binding
 from jaxretro.data.well import open_well
+from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
 

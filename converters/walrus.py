@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from jaxretro._util.settings import parse
-from jaxretro.backbones import blank
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters.record import restored
 from jaxretro.converters.sections import read_config
@@ -13,6 +12,7 @@ from jaxretro.converters.walrus_config import Run
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.converters.walrus_run import read_weights
 from jaxretro.core.binding import Binding
+from jaxretro.layers.building import blank
 
 CONFIG = WALRUS_CONFIG
 

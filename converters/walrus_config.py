@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxretro.converters.sections import Section
 from jaxretro.converters.walrus_trainer import LAST_NAME, OR_EMPTY, Instantiated, TrainerRun, target
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
 
 Kernels = tuple[Literal[8], Literal[4]]
 

@@ -16,9 +16,9 @@ from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.converters.walrus_run import NESTED_UNDER, WEIGHT_FILES
 from jaxretro.core.binding import Binding, Transform
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.trajectory import Statistics
 from jaxretro.core.weights import Arrays
-from jaxretro.layers.modulation import NoiseConfig
 
 _RESERVED = {"closed_boundary": WALL_ROW, "open_boundary": OPEN_ROW, "bias_correction": INSIDE_ROW}
 _SCALES = "trained_stats.yaml"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from jaxretro.backbones.walrus import WalrusConfig
 from jaxretro.converters.table import CONV, Row, layer, layer_norm, mlp, noise_embedding
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
 
 TRANSPOSED_CONV = "i o ... -> i ... o"
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxretro._util.errors import InputError as InputError
-    from jaxretro.backbones import configure as configure
     from jaxretro.checkpoint import load as load
     from jaxretro.checkpoint import save as save
     from jaxretro.core.binding import Binding as Binding
     from jaxretro.core.binding import Channel as Channel
+    from jaxretro.core.family import Family as Family
+    from jaxretro.core.observation import Observation as Observation
+    from jaxretro.core.prediction import Prediction as Prediction
     from jaxretro.core.scales import standardising_binding as standardising_binding
-    from jaxretro.core.simulator import Observation as Observation
-    from jaxretro.core.simulator import Prediction as Prediction
     from jaxretro.core.simulator import Simulator as Simulator
     from jaxretro.core.trajectory import Trajectory as Trajectory
     from jaxretro.data.own import write_well as write_well
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxretro.forecast.ensembles import first_nonfinite as first_nonfinite
     from jaxretro.forecast.ensembles import rollout as rollout
     from jaxretro.forecast.ensembles import stream as stream
+    from jaxretro.layers.building import configure as configure
     from jaxretro.layers.modulation import Modulation as Modulation
     from jaxretro.layers.modulation import retrofit as retrofit
     from jaxretro.scores.crps import fair_crps as fair_crps
@@ -33,14 +34,15 @@ if TYPE_CHECKING:
 _MODULES = {
     "Binding": "core.binding",
     "Channel": "core.binding",
+    "Family": "core.family",
     "InputError": "_util.errors",
     "Modulation": "layers.modulation",
-    "Observation": "core.simulator",
-    "Prediction": "core.simulator",
+    "Observation": "core.observation",
+    "Prediction": "core.prediction",
     "Simulator": "core.simulator",
     "TrainConfig": "training.config",
     "Trajectory": "core.trajectory",
-    "configure": "backbones",
+    "configure": "layers.building",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",
     "first_nonfinite": "forecast.ensembles",

@@ -18,12 +18,14 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.files import require_free, require_place, require_space, staged
 from jaxretro._util.partials import contents, sweep
 from jaxretro._util.settings import parse, settings, unparse
-from jaxretro.backbones import FAMILIES, blank
 from jaxretro.core.binding import Binding
+from jaxretro.core.family import family_of, find_family
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
+from jaxretro.core.tuning import Precision
 from jaxretro.core.weights import Arrays, named_arrays, plain_attributes, require_plain, shapes_of, with_arrays
-from jaxretro.layers.modulation import NoiseConfig, blank_branch
-from jaxretro.layers.precision import Precision
+from jaxretro.layers.building import blank
+from jaxretro.layers.modulation import blank_branch
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ PARTS = DESCRIPTION, WEIGHTS, OPTIMIZER
 # Orbax takes a path for a pattern, and TensorStore refuses or rewrites some names.
 _PLAIN_PATH = re.compile(r"(?!.*__lock)[\w/. -]+", re.ASCII)
 # A checkpoint brings these itself, or they change no result.
-_NOT_COMPARED = re.compile(r"(binding|limits|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?precision$")
+_NOT_COMPARED = re.compile(r"(binding|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?(precision$|limits\.)")
 _CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
 _INDEX_BYTES = 2**13  # per array, at most
 
@@ -91,7 +93,9 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
 def _require_like(like: Simulator, description: Description, folder: Path) -> None:
     """Weights of the right shapes would compute something else under other settings."""
     if family_of(like) not in (None, description.family):
-        raise InputError(f"{folder} holds {description.family or 'a model of your own'}, and not a plain {like.family}")
+        raise InputError(
+            f"{folder} holds {description.family or 'a model of your own'}, and not a plain {family_of(like)}"
+        )
     if like.noise_config != description.noise:
         raise InputError(f"{folder} has other noise than the model given: {description.noise or 'none'}")
     stored = _attributes(described(description, folder)) if description.family else description.attributes or {}
@@ -109,7 +113,7 @@ def _require_as_built(sim: Simulator, built: Simulator) -> None:
     )
     if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
         raise InputError(
-            f"this {sim.family} differs from its config in {listing(changed, 3)}, so it would not open as it is; "
+            f"this {family_of(sim)} differs from its config in {listing(changed, 3)}, so it would not open as it is; "
             "change settings with jaxretro.configure, and anything else in a subclass"
         )
 
@@ -172,11 +176,6 @@ def is_whole(folder: Path, with_optimizer: bool) -> bool:
             read_arrays(folder / name, _stored_shapes(folder / name))
         return _is_described(folder)
     return False
-
-
-def family_of(sim: Simulator) -> str | None:
-    """A subclass inherits the name, but may compute anything."""
-    return next((family for family, (cls, _) in FAMILIES.items() if type(sim) is cls), None)
 
 
 def describe(sim: Simulator) -> Description:
@@ -276,8 +275,11 @@ def read_description(path: Path) -> Description:
 
 
 def described(description: Description, folder: Path) -> Simulator:
-    if description.family not in FAMILIES:
-        raise InputError(f"{folder} holds a model that is not built in; open it with load(path, like=model)")
-    cls, config_type = FAMILIES[description.family]
-    config = parse(config_type, description.config, folder / DESCRIPTION)
-    return blank(cls, config, description.binding, description.noise)
+    if description.family is None:
+        raise InputError(f"{folder} holds a model of no family; open it with load(path, like=model)")
+    try:
+        family = find_family(description.family)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    config = family.parse(description.config, folder / DESCRIPTION)
+    return blank(family.simulator, config, description.binding, description.noise)

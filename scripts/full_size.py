@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxretro import Simulator, Trajectory
 from jaxretro._util.settings import shipped
-from jaxretro.backbones import blank, build
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding
+from jaxretro.layers.building import blank, build
 from jaxretro.training.job import JobConfig, job_config, starting_model
 
 RB, EULER, SHEAR = "rayleigh_benard", "euler_multi_quadrants", "shear_flow"

@@ -20,11 +20,11 @@ from jaxretro._util.compilation import cache_compilations
 from jaxretro._util.devices import default_device, on_cpu
 from jaxretro.layers.accelerated import checks
 from jaxretro.training import hosts
-from jaxretro.training.plan import Plan, make_plan
+from jaxretro.training.plan import TrainingPlan, make_plan
 from jaxretro.training.sizing import fit_plan
 
 
-def planned(family: str) -> Plan:
+def planned(family: str) -> TrainingPlan:
     # Euler gives Walrus both an odd and an even number of tokens.
     config, data, sim = demo(family) if on_cpu() else retrofit(family, EULER if family == "walrus" else RB)
     return make_plan(sim, data, config, None)

@@ -22,11 +22,11 @@ from jaxretro import Simulator, TrainConfig, Trajectory
 from jaxretro._util.memory import Fit, spelled
 from jaxretro._util.offline import compiling_for
 from jaxretro._util.settings import parse, shipped, shipped_names, unparse
-from jaxretro.backbones import build, configure
 from jaxretro.cli import reporting
 from jaxretro.core.weights import named_arrays
 from jaxretro.evaluation.scoring import set_up
 from jaxretro.forecast.netcdf import estimate_forecast
+from jaxretro.layers.building import build, configure
 from jaxretro.training.config import matched_finetuning
 from jaxretro.training.job import ModelConfig, with_noise
 from jaxretro.training.plan import make_plan

@@ -11,11 +11,11 @@ from flax import nnx
 from omegaconf import OmegaConf
 
 import jaxretro
-from jaxretro.backbones import build
 from jaxretro.converters import convert
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.simulator import Prediction
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import build
 from jaxretro.layers.linear import Linear
 
 DATA = Path(__file__).parent / "fixtures"

@@ -43,10 +43,10 @@ def settings(cls: type[T]) -> type[T]:
     return pydantic.dataclasses.dataclass(cls, config=config, frozen=True, kw_only=True)  # type: ignore[return-value]
 
 
-def parse(cls: type[T], values: object, source: object) -> T:
+def parse(cls: type[T], values: object, source: object, **options: Any) -> T:
     """Builds `cls` from nested mappings, or names what is wrong with them in one line."""
     try:
-        return pydantic.TypeAdapter(cls).validate_python(values)
+        return pydantic.TypeAdapter(cls).validate_python(values, **options)
     except pydantic.ValidationError as error:
         problems = "; ".join(_describe(cls, problem) for problem in error.errors()[:3])
         raise InputError(f"{source}: {problems}") from None

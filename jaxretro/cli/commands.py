@@ -236,7 +236,7 @@ def evaluate(
     devices: Devices = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score models beside reference rows, and report whether one is better."""
+    """Score models beside baselines, and report whether one is better."""
     from jaxretro.cli.printing import print_summary
     from jaxretro.evaluation.job import estimate_evaluation, open_inputs, run_evaluation
     from jaxretro.evaluation.report import require_writable

@@ -30,7 +30,7 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     """Leaves `data`, `report` and the runs `base`, `finetuned` and `retrofitted` in `out`, or resumes there."""
     seeds = {stage: {"seed": 3 * seed + index} for index, stage in enumerate(("data", "base", "retrofit"))}
     family = override({"family": "lola"}, assignments)["family"]
-    if family not in (families := shipped_names("retrofit")):
+    if family not in (families := [name for name in shipped_names("demo") if name != "data"]):
         raise InputError(f"the demo has no family {family!r}; the choices are {listing(families)}")
     defaults = shipped("demo/data") | shipped(f"demo/{family}")
     config = parse(DemoConfig, override(merged(defaults, {"family": family, **seeds}), assignments), "demo")

@@ -8,9 +8,10 @@ from pathlib import Path
 from jaxretro import checkpoint
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro._util.settings import read_yaml
-from jaxretro.core.scales import FILE, read_statistics
+from jaxretro.core.scales import FILE
 from jaxretro.core.weights import describe_parameters
 from jaxretro.data.audit import audit
+from jaxretro.data.statistics import read_statistics
 from jaxretro.data.well import WellDataset, find_splits, open_well, unused_folders
 from jaxretro.training.run_folder import count_skipped, read_metrics, validation_losses
 
@@ -57,8 +58,7 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
         yield f"  From the hub: {description.hub_commit}"
     yield f"  Noise: {f'{noise.features} features, blocks {noise.blocks}' if noise else 'none (deterministic)'}"
     fields = "bare arrays, by position" if binding.by_position else listing(binding.names, _ALL)
-    unbound = "the data's, in The Well's order" if description.family == "poseidon" else "any that it knows, by name"
-    yield f"  Fields: {fields if binding.channels else unbound}"
+    yield f"  Fields: {fields if binding.channels else 'those of the data that it meets'}"
     yield f"  Constant fields: {listing(binding.of_constants.names, _ALL)}"
     yield f"  Time stride: {binding.time_stride}" + (f"; grid: {by(binding.grid)}" if binding.grid else "")
     yield f"  Interval between frames: {binding.interval or 'not recorded'}"

@@ -82,6 +82,10 @@ class Binding:
             )
         return dataclasses.replace(self, time_stride=stride, interval=step / stride)
 
+    def span(self, frames: int) -> int:
+        """How many frames of data it takes to hold `frames` at our time stride."""
+        return (frames - 1) * self.time_stride + 1
+
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self.channels)

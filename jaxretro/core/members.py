@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Key, PyTree
 
-from jaxretro.core.limits import LIMITS, Limits, tracing_with
+from jaxretro._util.tracing import tracing_with
 
 #: The mesh axis over which members are sharded.
 MEMBERS = "members"
 
+# `member_keys` is called from users' methods, whose arguments do not say which members they have.
 _FIRST_MEMBER: ContextVar[Array | int] = ContextVar("first_member", default=0)
 
 
@@ -28,7 +29,7 @@ def for_each_member(state: PyTree, members: int) -> PyTree:
 
 
 def member_shards() -> int:
-    """Over how many devices the `shard_map` around us spreads the members."""
+    """Over how many devices the `shard_map` around us shards the members."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.shape[MEMBERS] if MEMBERS in mesh.manual_axes else 1
 
@@ -41,13 +42,13 @@ def largest_divisor(number: int, most: int) -> int:
     return max(count for count in divisors(number) if count <= most)
 
 
-def map_members(function: Callable[[int, PyTree], PyTree], members: int, arrays: PyTree, limits: Limits) -> PyTree:
+def map_members(function: Callable[[int, PyTree], PyTree], members: int, arrays: PyTree, most: int | None) -> PyTree:
     """`function(count, part)` for each chunk of this device's `members`, which lead `arrays`; stacked by chunk."""
     first = lax.axis_index(MEMBERS) * members if member_shards() > 1 else 0
-    count = largest_divisor(members, limits.member_chunk or members)
+    count = largest_divisor(members, most or members)
 
     def run(chunk: tuple[Array | int, PyTree]) -> PyTree:
-        with tracing_with(_FIRST_MEMBER, chunk[0]), tracing_with(LIMITS, limits):
+        with tracing_with(_FIRST_MEMBER, chunk[0]):
             return function(count, chunk[1])
 
     if count == members:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -32,9 +32,6 @@ def purely(module: "Simulator", method: str) -> Callable[..., Any]:
 
     def watched(module: "Simulator", arguments: tuple[Any, ...]) -> tuple[Any, dict[str, tuple[Any, Any]]]:
         copy = copied(module)
-        for _, layer in nnx.iter_modules(copy):
-            if isinstance(layer, nnx.BatchNorm):
-                layer.momentum = _REFUSING_MOMENTUM  # type: ignore[assignment]
         before = dict(_contents(copy))
         with jax.default_matmul_precision("highest") if _is_exact(module) else nullcontext():
             result = getattr(copy, method)(*arguments)
@@ -51,7 +48,8 @@ def purely(module: "Simulator", method: str) -> Callable[..., Any]:
         if written:
             raise InputError(
                 f"{method} writes to {listing(written, 3)}, which no later call would see. Carry such values in "
-                "`state`, and turn off layers that draw random numbers with network.eval(rngs=None)"
+                "`state`; for a BatchNorm in training mode, or a layer that draws random numbers, call "
+                "network.eval(rngs=None)"
             )
         return result
 
@@ -120,18 +118,3 @@ def _source(program: Jaxpr, value: Any) -> Any:
         ]
         value = sources[0] if len(set(map(id, sources))) == 1 else None
     return value
-
-
-class _RefusingMomentum:
-    """Stands in for a BatchNorm's momentum, which only training mode computes with."""
-
-    def __mul__(self, other: object) -> NoReturn:
-        raise InputError(
-            "a BatchNorm in training mode would tie an ensemble's members together; "
-            "call network.eval(), or call the layer with use_running_average=True"
-        )
-
-    __rmul__ = __rsub__ = __mul__
-
-
-_REFUSING_MOMENTUM = _RefusingMomentum()

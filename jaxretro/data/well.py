@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TypeVar, overload
 
 from jaxretro._util.errors import InputError, by, listing
-from jaxretro.core.scales import FILE, completed, is_complete, read_statistics, still_valid
+from jaxretro.core.scales import FILE, completed, is_complete, still_valid
 from jaxretro.core.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 from jaxretro.data.frames import Opener, StoredFields
+from jaxretro.data.statistics import read_statistics
 from jaxretro.data.well_file import Field, WellFile, scan_file
 
 log = logging.getLogger(__name__)

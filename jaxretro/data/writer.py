@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxretro._util.files import Hdf5Target, require_space
-from jaxretro.core.scales import FILE, compute_statistics, write_statistics
+from jaxretro.core.scales import FILE, compute_statistics
 from jaxretro.core.trajectory import Boundaries
+from jaxretro.data.statistics import write_statistics
 from jaxretro.data.well import open_well
 
 _CONSTANT = {"sample_varying": False, "time_varying": False}

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from jaxretro.evaluation.results import REFERENCES, TRUE_FRAMES, Evaluation, intervals, resample
+from jaxretro.evaluation.results import FREE_BASELINES, TRUE_FRAMES, Evaluation, intervals, resample
 from jaxretro.scores.bootstrap import FIGURE_LEVEL
 
 P = ParamSpec("P")
@@ -28,7 +28,7 @@ class Pen(NamedTuple):
 TRUTH = Pen("#111111")
 # Okabe and Ito's colours, which stay apart with any kind of colour blindness.
 _COLORS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
-_REFERENCE_PENS = {
+_FREE_PENS = {
     "persistence": Pen("#7b848c", "dotted"),
     "climatology": Pen("#7b848c", "dashed"),
     "perturbed": Pen("#7b3294", "dashed"),
@@ -51,7 +51,7 @@ def pens(evaluation: Evaluation) -> dict[str, Pen]:
     """The best model takes the first colour, and the baseline the second."""
     ranked = sorted(evaluation.simulators, key=lambda row: (row != evaluation.candidate, row != evaluation.baseline))
     colored = {row: Pen(_COLORS[index % len(_COLORS)]) for index, row in enumerate(ranked)}
-    return {row: (colored | _REFERENCE_PENS)[row] for row in evaluation.models}
+    return {row: (colored | _FREE_PENS)[row] for row in evaluation.models}
 
 
 def _chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
@@ -153,7 +153,7 @@ def _bands(axes: Axes, medians: xr.DataArray, pens: dict[str, Pen], metric: str)
         axes.fill_between(median[median.dims[0]], low, high, color=pen.color, alpha=0.15, linewidth=0)
     # A row on its way to infinity must not flatten the others.
     peaks = medians.max(medians.dims[1:]).to_series()
-    limit = 5 * np.fmax(peaks[list(TRUE_FRAMES)].max(), peaks.drop([*REFERENCES], errors="ignore").min())
+    limit = 5 * np.fmax(peaks[list(TRUE_FRAMES)].max(), peaks.drop([*FREE_BASELINES], errors="ignore").min())
     top = min(axes.get_ylim()[1], limit) if limit > 0 else axes.get_ylim()[1]
     if metric == "ssr":
         axes.axhline(1, color="0.8", linewidth=1, zorder=0)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxretro.evaluation.forecasters import Chunk
-from jaxretro.evaluation.plan import Plan
+from jaxretro.evaluation.plan import EvaluationPlan
 
 MOST_FRAMES = 24
 MOST_FIELDS = 8
@@ -23,7 +23,7 @@ Views = dict[str, Float[np.ndarray, "frame *plane channel"]]
 class Film:
     """The truth and every row's forecast of the first trajectory, at `leads`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: EvaluationPlan) -> None:
         self._steps = np.linspace(0, plan.lengths[0] - 1, min(plan.lengths[0], MOST_FRAMES)).round().astype(int)
         self.leads: list[int] = plan.leads[self._steps].tolist()
         self.fields = plan.binding.names[:MOST_FIELDS]

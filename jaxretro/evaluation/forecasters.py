@@ -1,4 +1,4 @@
-"""The rows of an evaluation: simulators, and the references that any of them should beat."""
+"""The rows of an evaluation: simulators, and the free baselines that any of them should beat."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.evaluation.plan import Plan
+from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.forecast.ensembles import prepare
 from jaxretro.forecast.sizing import limited
 
@@ -37,12 +37,14 @@ class Team(NamedTuple):
     settings: Settings
 
 
-def simulator(sim: Simulator, plan: Plan, members: int, team: Team) -> Forecaster:
+def simulator(sim: Simulator, plan: EvaluationPlan, members: int, team: Team) -> Forecaster:
     members = members if sim.is_probabilistic else 1
     return Forecaster(members, partial(_streamer(sim, plan, team), members=members))
 
 
-def perturbed(sim: Simulator, plan: Plan, members: int, team: Team, climate: Spans, amplitude: float) -> Forecaster:
+def perturbed(
+    sim: Simulator, plan: EvaluationPlan, members: int, team: Team, climate: Spans, amplitude: float
+) -> Forecaster:
     """A deterministic model, each member started from the history plus the scaled difference of two random frames.
 
     White noise would be damped in a step. Such a difference has the flow's own scales, and it keeps the linear
@@ -58,12 +60,12 @@ def perturbed(sim: Simulator, plan: Plan, members: int, team: Team, climate: Spa
     return Forecaster(members, chunks)
 
 
-def persistence(plan: Plan) -> Forecaster:
+def persistence(plan: EvaluationPlan) -> Forecaster:
     """The last given frame, for ever."""
     return Forecaster(1, lambda history, count, _: repeat(_held(plan.binding.select(history[-1:]), plan.chunk), count))
 
 
-def climatology(plan: Plan, members: int, climate: Spans) -> Forecaster:
+def climatology(plan: EvaluationPlan, members: int, climate: Spans) -> Forecaster:
     """An ensemble of frames drawn at random: it knows the flow's statistics, but not its state."""
 
     def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
@@ -72,7 +74,7 @@ def climatology(plan: Plan, members: int, climate: Spans) -> Forecaster:
     return Forecaster(members, chunks)
 
 
-def _streamer(sim: Simulator, plan: Plan, team: Team) -> Callable[..., Iterator[Chunk]]:
+def _streamer(sim: Simulator, plan: EvaluationPlan, team: Team) -> Callable[..., Iterator[Chunk]]:
     """`stream` with the plan's chunks, frames, grid and order of fields."""
     every = plan.stride // sim.time_stride
     size = plan.chunk * every

@@ -14,12 +14,12 @@ from jaxretro._util.partials import sweep
 from jaxretro.checkpoint import load_on_host
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.tuning import Precision
 from jaxretro.data.well import find_splits, open_preferring, open_well
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
-from jaxretro.evaluation.results import REFERENCES, Evaluation
+from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
 from jaxretro.evaluation.scoring import evaluate, set_up
-from jaxretro.layers.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def open_inputs(
     climate = None if split == "train" else _open_climate(paths)
 
     names = model_names(checkpoints)
-    if baseline is not None and baseline not in (*names, *REFERENCES):
+    if baseline is not None and baseline not in (*names, *FREE_BASELINES):
         by_path = {path.resolve(): name for path, name in zip(checkpoints, names, strict=True)}
         baseline = by_path.get(Path(baseline).resolve(), baseline)
     models = {name: load_on_host(path) for name, path in zip(names, checkpoints, strict=True)}
@@ -101,6 +101,6 @@ def model_names(checkpoints: Sequence[Path]) -> list[str]:
     paths = [Path(os.path.normpath(path.absolute())) for path in checkpoints]
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         names = [Path(*path.parts[-depth:]).as_posix() for path in paths]
-        if len({*names, *REFERENCES}) == len(names) + len(REFERENCES):
+        if len({*names, *FREE_BASELINES}) == len(names) + len(FREE_BASELINES):
             return names
     raise InputError("the same checkpoint is given twice")

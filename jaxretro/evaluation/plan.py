@@ -11,15 +11,17 @@ from jaxtyping import Int
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.core.binding import Binding
+from jaxretro.core.observation import checked_conditions
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory, require_one_grid
+from jaxretro.forecast.ensembles import require_forecasts
 from jaxretro.forecast.sizing import default_chunk
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     """
     Attributes:
         binding: the fields, and the grid if the data must be averaged down to it.
@@ -62,12 +64,13 @@ def make_plan(
     members: int,
     start: int | None,
     steps: int | None,
-) -> Plan:
+) -> EvaluationPlan:
     """Refuses models and data that cannot be scored together."""
     if members < 2 or (steps is not None and steps < 1) or (start is not None and start < 1):
         raise InputError(f"members must be at least 2, and start and steps at least 1; got {members}, {start}, {steps}")
     sims = list(models.values())
     for sim in sims:
+        require_forecasts(sim)
         sim.binding.require_adapted(data[0])
     binding = _shared_fields(models)
     methods = {(sim.binding.grid, sim.binding.resampling) for sim in sims}
@@ -75,7 +78,7 @@ def make_plan(
         raise InputError(
             "one model interpolates the data to its grid and another does not, so they have no truth in common"
         )
-    history = max(sim.span(sim.history_length) for sim in sims)
+    history = max(sim.binding.span(sim.history_length) for sim in sims)
     stride = math.lcm(*(sim.time_stride for sim in sims))
     start = start or _first_start(data, history, stride)
     for trajectory in data:
@@ -84,7 +87,7 @@ def make_plan(
                 f"{trajectory.source} has {len(trajectory)} frames, but scoring one takes {start + stride}"
             )
         for sim in sims:
-            sim.check(trajectory[:start], sim.history_length)
+            checked_conditions(sim, trajectory[:start], sim.history_length)
         if gaps := trajectory.gaps(range(start - history, start + stride)):
             raise InputError(
                 f"{trajectory.source} has a gap where its forecast starts: {gaps[0]}; choose another start"
@@ -103,7 +106,7 @@ def make_plan(
             )
     unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride
     chunk = _chunk_length(sims, data[0], members, stride, lengths, unit)
-    return Plan(binding, binding.regrid(data[0]).grid, start, stride, lengths, chunk, unit)
+    return EvaluationPlan(binding, binding.regrid(data[0]).grid, start, stride, lengths, chunk, unit)
 
 
 def _first_start(data: Sequence[Trajectory], history: int, stride: int) -> int:

@@ -17,7 +17,7 @@ METRICS = ("crps", "vrmse", "ssr")
 ALL_METRICS = (*METRICS, "scaled_crps", "energy", "spectral_error")
 #: The rows that are made of the data's own frames, and so have its spectrum and its range.
 TRUE_FRAMES = ("persistence", "climatology")
-REFERENCES = (*TRUE_FRAMES, "perturbed")
+FREE_BASELINES = (*TRUE_FRAMES, "perturbed")
 
 Breakdown = Literal["field", "lead", "regime", "size"]
 
@@ -49,27 +49,27 @@ class Evaluation:
 
     @property
     def models(self) -> list[str]:
-        """All rows, with the references last."""
+        """All rows, with the free baselines last."""
         return self.scores["model"].values.tolist()
 
     @property
     def simulators(self) -> list[str]:
-        return [model for model in self.models if model not in REFERENCES]
+        return [model for model in self.models if model not in FREE_BASELINES]
 
     @property
-    def references(self) -> list[str]:
-        return [model for model in self.models if model in REFERENCES]
+    def free_baselines(self) -> list[str]:
+        return [model for model in self.models if model in FREE_BASELINES]
 
     @property
     def baseline(self) -> str:
-        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best reference.
+        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best free one.
 
         Where all are deterministic, the best is the candidate, and so the runner-up is the baseline.
         """
         if self.chosen_baseline is not None:
             return self.chosen_baseline
         if len(self.simulators) == 1:
-            return self.best(self.references)
+            return self.best(self.free_baselines)
         deterministic = [model for model in self.simulators if self.members(model) == 1]
         if deterministic == self.simulators:
             deterministic.remove(self.best(deterministic))

@@ -13,10 +13,11 @@ from flax.serialization import msgpack_restore, msgpack_serialize
 
 from jaxretro._util.errors import InputError
 from jaxretro._util.files import staged
+from jaxretro.core.observation import checked_conditions
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import named_arrays
-from jaxretro.evaluation.plan import Plan
+from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.evaluation.sizing import one_of_each_kind
 from jaxretro.forecast.ensembles import prepare
 
@@ -51,7 +52,7 @@ def identify(
     models: Mapping[str, Simulator],
     data: Sequence[Trajectory],
     climate: Sequence[Trajectory],
-    plan: Plan,
+    plan: EvaluationPlan,
     settings: Mapping[str, Any],
 ) -> str:
     """A digest of all that decides the scores. Devices and memory settings do not, and may differ on resuming."""
@@ -68,7 +69,7 @@ def _describe(sim: Simulator, data: Sequence[Trajectory], start: int) -> Iterato
     yield repr(sim.binding)
     yield from map(_as_bytes, named_arrays(sim).values())
     for trajectory in data:
-        conditions, structure = jax.tree.flatten(sim.check(trajectory[:start], sim.history_length))
+        conditions, structure = jax.tree.flatten(checked_conditions(sim, trajectory[:start], sim.history_length))
         yield str(structure)
         yield from map(_as_bytes, conditions)
     # The program holds what no array does: the model's settings and its code.

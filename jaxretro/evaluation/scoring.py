@@ -34,9 +34,9 @@ from jaxretro.evaluation.measures import (
     measure_forecast,
     measure_truth,
 )
-from jaxretro.evaluation.plan import Plan, make_plan
+from jaxretro.evaluation.plan import EvaluationPlan, make_plan
 from jaxretro.evaluation.regimes import NO_REGIME, find_regimes
-from jaxretro.evaluation.results import REFERENCES, Evaluation
+from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
 from jaxretro.evaluation.resuming import Kept, identify
 from jaxretro.evaluation.sizing import fit_evaluation
 from jaxretro.evaluation.tally import Tally
@@ -65,7 +65,7 @@ class Setup(NamedTuple):
     models: Mapping[str, Simulator]
     perturbed: str | None
     amplitude: float
-    plan: Plan
+    plan: EvaluationPlan
     fit: Fit
 
 
@@ -86,7 +86,7 @@ def evaluate(
     memory_gb: float | None = None,
     resume: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """Scores every model and the reference rows on the same frames, in physical units.
+    """Scores every model and the baselines on the same frames, in physical units.
 
     Args:
         models: simulators of the same fields, by name.
@@ -212,9 +212,9 @@ def _model_to_perturb(models: Mapping[str, Simulator], baseline: str | None) -> 
 def _check_names(models: list[str], baseline: str | None, has_perturbed: bool) -> None:
     if not models:
         raise InputError("there are no models to score")
-    if taken := [name for name in models if name in REFERENCES]:
-        raise InputError(f"a model cannot be named {taken[0]}, like a reference row")
-    rows = [*models, *(name for name in REFERENCES if has_perturbed or name != "perturbed")]
+    if taken := [name for name in models if name in FREE_BASELINES]:
+        raise InputError(f"a model cannot be named {taken[0]}, like a baseline")
+    rows = [*models, *(name for name in FREE_BASELINES if has_perturbed or name != "perturbed")]
     if baseline is not None and baseline not in rows:
         raise InputError(f"there is no row {baseline!r} to be the baseline; the rows are {listing(rows, len(rows))}")
     if models == [baseline]:
@@ -223,7 +223,7 @@ def _check_names(models: list[str], baseline: str | None, has_perturbed: bool) -
 
 def _score(
     rows: list[dict[str, Forecaster]],
-    plan: Plan,
+    plan: EvaluationPlan,
     data: list[Trajectory],
     seed: int,
     conventions: str,
@@ -279,7 +279,7 @@ def _restore(kept: Kept, index: int, tally: Tally, film: Film) -> bool:
 
 def _launch(
     rows: dict[str, Forecaster],
-    plan: Plan,
+    plan: EvaluationPlan,
     trajectory: Trajectory,
     index: int,
     key: Key[Array, ""],

@@ -14,8 +14,8 @@ from jaxretro._util.memory import Fit, Program, Settings, bytes_per_device, fit,
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.measures import measure_forecast
-from jaxretro.evaluation.plan import Plan
-from jaxretro.evaluation.results import REFERENCES
+from jaxretro.evaluation.plan import EvaluationPlan
+from jaxretro.evaluation.results import FREE_BASELINES
 from jaxretro.forecast.ensembles import prepare
 from jaxretro.forecast.programs import Rollout
 from jaxretro.forecast.sizing import halvings, limited, remedies
@@ -26,7 +26,7 @@ _CHUNKS_IN_FLIGHT = 2
 def fit_evaluation(
     models: Mapping[str, Simulator],
     perturbed: str | None,
-    plan: Plan,
+    plan: EvaluationPlan,
     data: Sequence[Trajectory],
     members: int,
     conventions: str,
@@ -39,7 +39,7 @@ def fit_evaluation(
     # While one row works, the others keep their states and their last chunks.
     states = sum(row.members * bytes_per_device(row.history.fields) for row in rows)
     frame_bytes = 4 * math.prod(plan.grid) * len(plan.binding.names)
-    chunk_frame = _CHUNKS_IN_FLIGHT * (len(models) + len(REFERENCES)) * members * frame_bytes
+    chunk_frame = _CHUNKS_IN_FLIGHT * (len(models) + len(FREE_BASELINES)) * members * frame_bytes
     limit = memory_limit(team, memory_gb, resident_bytes(list(models.values()), team[0]))
     if memory_gb is None and chunk_frame > limit:  # the exact need, which takes long to find, would help nobody
         raise MemoryLimitError(

@@ -8,7 +8,7 @@ import xarray as xr
 from jaxtyping import ArrayLike, Float
 
 from jaxretro.evaluation.measures import ForecastMeasures, TruthMeasures, ensemble_sizes
-from jaxretro.evaluation.plan import Plan
+from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.evaluation.results import ALL_METRICS, METRICS, TRUE_FRAMES
 from jaxretro.scores.metrics import pooled_deviation, vrmse_scale
 from jaxretro.scores.spectra import spectral_error, wavenumbers
@@ -34,7 +34,7 @@ _DIMENSIONS = {
 class Tally:
     """Threads may add different trajectories at once. What is never added stays NaN."""
 
-    def __init__(self, plan: Plan, members: Mapping[str, int], conventions: str) -> None:
+    def __init__(self, plan: EvaluationPlan, members: Mapping[str, int], conventions: str) -> None:
         self.members, most = members, max(members.values())
         self.conventions, self.points = conventions, math.prod(plan.grid)
         self.labels = {

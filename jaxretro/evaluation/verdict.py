@@ -13,7 +13,7 @@ _CALIBRATED = 0.8, 1.25
 
 
 class Verdict(NamedTuple):
-    """On the best model, which is `better` only if it never blows up, and beats the baseline and the references."""
+    """On the best model, which is `better` only if it never blows up, and beats the baseline and the free baselines."""
 
     outcome: Outcome
     headline: str
@@ -42,7 +42,7 @@ def compare(evaluation: Evaluation, model: str, other: str) -> Outcome:
 
 def reach_verdict(evaluation: Evaluation) -> Verdict:
     model, baseline, count = evaluation.candidate, evaluation.baseline, evaluation.scores.sizes["trajectory"]
-    reference, deciding = evaluation.best(evaluation.references), evaluation.deciding_metric
+    free, deciding = evaluation.best(evaluation.free_baselines), evaluation.deciding_metric
     title = "CRPS" if deciding == "crps" else "Scaled CRPS"
 
     def change(title: str, other: str, metric: str) -> str:
@@ -50,25 +50,25 @@ def reach_verdict(evaluation: Evaluation) -> Verdict:
         return f"{title} against {other}{hidden}: {_in_words(evaluation.improvement(model, other, metric), count)}."
 
     def is_beaten(row: str) -> bool:
-        return evaluation.median(reference, deciding).median < evaluation.median(row, deciding).median
+        return evaluation.median(free, deciding).median < evaluation.median(row, deciding).median
 
-    outcome, over_reference = compare(evaluation, model, baseline), compare(evaluation, model, reference)
+    outcome, over_free = compare(evaluation, model, baseline), compare(evaluation, model, free)
     findings, caveats = [change(title, baseline, deciding), change("VRMSE", baseline, "vrmse")], []
     headline, lower = _headline(evaluation, outcome, count), f"a lower {title[:-4].lower()}CRPS"
-    if reference != baseline:
-        findings.append(change(title, reference, deciding))
-        if over_reference == "worse":
-            headline += f", {'but' if outcome == 'better' else 'and'} the reference row {reference} wins"
-        elif outcome == "better" and over_reference == "unclear":
-            headline += f", but not clearly better than the reference row {reference}"
+    if free != baseline:
+        findings.append(change(title, free, deciding))
+        if over_free == "worse":
+            headline += f", {'but' if outcome == 'better' else 'and'} the baseline {free} wins"
+        elif outcome == "better" and over_free == "unclear":
+            headline += f", but not clearly better than the baseline {free}"
     if is_beaten(model):
-        doubt = "" if over_reference == "worse" else ", though not clearly"
-        caveats.append(f"A reference row wins{doubt}: {reference} has {lower} than {model}.")
+        doubt = "" if over_free == "worse" else ", though not clearly"
+        caveats.append(f"A baseline wins{doubt}: {free} has {lower} than {model}.")
     elif is_beaten(baseline):
-        findings.append(f"Even {reference} has {lower} than {baseline}.")
+        findings.append(f"Even {free} has {lower} than {baseline}.")
 
     findings += _calibration(evaluation, model)
-    overall = "unclear" if outcome == "better" and over_reference != "better" else outcome
+    overall = "unclear" if outcome == "better" and over_free != "better" else outcome
     return Verdict(
         overall, f"{headline}.", findings, caveats + describe_blow_ups(evaluation) + _doubts(evaluation, count)
     )

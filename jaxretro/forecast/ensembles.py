@@ -1,6 +1,7 @@
 """Ensemble forecasts, whole or in chunks."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from jaxretro._util.errors import InputError
+from jaxretro.core.family import nearest_family
+from jaxretro.core.observation import observe
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.forecast.programs import Rollout, count_calls
@@ -96,16 +99,17 @@ def prepare(
     """Checks the arguments of `stream`, and reads the history."""
     if not isinstance(history, Trajectory):
         raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
+    require_forecasts(sim)
     sim = sim.bind(history)
     if members is None:
-        members = 1 if noise is None else sim.members_in(noise)
+        members = 1 if noise is None else nearest_family(sim).count_members(noise)
     _require_count("steps", steps)
     _require_count("members", members)
     if members > 1 and not sim.is_probabilistic and perturbations is None:
         raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
     if noise is not None:
         _check_noise(sim, noise, members, count_calls(sim, steps), has_key=key is not None)
-    observation = sim.observe(history, sim.history_length)
+    observation = observe(sim, history, sim.history_length)
     if not isinstance(observation.fields, jax.core.Tracer):
         sim.binding.check_values(np.asarray(observation.fields), history.source)
     if perturbations is not None:
@@ -114,6 +118,13 @@ def prepare(
     return Rollout(
         sim, observation, int(members), key, noise, perturbations, None if devices is None else tuple(devices)
     )
+
+
+def require_forecasts(sim: Simulator) -> None:
+    if not sim.frames_per_call:
+        raise InputError(
+            "an autoencoder makes no forecasts; train a latent model on it, with `jaxretro train` and autoencoder="
+        )
 
 
 def _count_perturbations(sim: Simulator, shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int:
@@ -134,6 +145,6 @@ def _check_noise(sim: Simulator, noise: PyTree, members: int, calls: int, has_ke
         raise InputError(f"noise must have a first axis of {calls} network calls; got {jax.tree.map(np.shape, noise)}")
     given = jax.tree.map(lambda draws: jax.ShapeDtypeStruct(draws.shape[1:], draws.dtype), noise)
     drawn = jax.eval_shape(lambda: sim.draw_noise(jax.random.key(0), members))
-    jax.eval_shape(sim.replace_draws, drawn, given)
+    jax.eval_shape(partial(nearest_family(sim).replace_draws, sim), drawn, given)
     if has_key and len(jax.tree.leaves(given)) == len(jax.tree.leaves(drawn)):
         raise InputError("give either key or noise, not both")

@@ -17,7 +17,7 @@ from jaxretro._util.memory import Fit
 from jaxretro._util.progress import progress_bar
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.forecast.ensembles import first_nonfinite, prepare, stream
+from jaxretro.forecast.ensembles import first_nonfinite, prepare, require_forecasts, stream
 from jaxretro.forecast.sizing import fit_forecast
 
 log = logging.getLogger(__name__)
@@ -126,9 +126,10 @@ def estimate_forecast(
 def _with_defaults(
     sim: Simulator, trajectory: Trajectory, start: int | None, steps: int | None, members: int | None
 ) -> tuple[Simulator, Trajectory, int, int, int]:
+    require_forecasts(sim)
     sim = sim.bind(trajectory)
     trajectory = sim.binding.regrid(trajectory)
-    given = sim.span(sim.history_length)
+    given = sim.binding.span(sim.history_length)
     start = start or given + next((frames.start for frames in trajectory.stretches if len(frames) > given), 0)
     if start > len(trajectory):
         raise InputError(f"{trajectory.source} has {len(trajectory)} frames, so a forecast cannot start from {start}")

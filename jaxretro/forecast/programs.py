@@ -1,6 +1,5 @@
 """The compiled programs of a forecast, and running or only tracing them on given devices."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,10 +16,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 from jaxretro._util.compilation import JitWithOptions
 from jaxretro._util.devices import default_device, tracing_for
 from jaxretro._util.memory import Program, bytes_per_device
-from jaxretro.core.limits import LIMITS, tracing_with
+from jaxretro.core.family import nearest_family
 from jaxretro.core.members import MEMBERS, for_each_member, join_chunks, largest_divisor, map_members
+from jaxretro.core.observation import Observation
 from jaxretro.core.purity import purely
-from jaxretro.core.simulator import Observation, Simulator
+from jaxretro.core.simulator import Simulator
 from jaxretro.layers.accelerated.hoisting import hoisted
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.precision import cast_kernels, takes_kernels
@@ -140,8 +140,7 @@ def _whole(
 
 @partial(JitWithOptions, static_argnames="members")
 def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
-    with tracing_with(LIMITS, sim.limits):
-        context, state = purely(sim, "encode")(history)
+    context, state = purely(sim, "encode")(history)
     return context, for_each_member(state, members)
 
 
@@ -168,7 +167,7 @@ def _continue(
     mesh: Mesh | None,
     apart: bool = False,
 ) -> tuple[PyTree, Float[Array, "member steps *space channel"]]:
-    limits = sim.limits if noise is None else dataclasses.replace(sim.limits, member_chunk=None)
+    member_chunk = sim.limits.member_chunk if noise is None else None
 
     def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
         sim, context, key, noise, first_call = shared
@@ -183,7 +182,7 @@ def _continue(
 
         # In turn: under `vmap`, every bound on memory inside would be multiplied by the members.
         advance = (lambda _, own: jax.lax.map(alone, own)) if apart else together
-        return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, limits))
+        return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, member_chunk))
 
     if mesh is not None:
         # Unchecked, so that a network's loops may start from constants.
@@ -206,7 +205,7 @@ def _advance(
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)
         if noise is not None:
-            draws = sim.replace_draws(draws, jax.tree.map(lambda given: given[call], noise))
+            draws = nearest_family(sim).replace_draws(sim, draws, jax.tree.map(lambda given: given[call], noise))
         return purely(sim, "advance")(context, state, draws)
 
     calls = first_call + jnp.arange(count_calls(sim, steps))
@@ -216,5 +215,5 @@ def _advance(
     # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.
     latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
     latents = rearrange(latents, "member frame ... -> (member frame) ...")
-    frames = map_frames(partial(purely(sim, "decode"), context), latents)
+    frames = map_frames(partial(purely(sim, "decode"), context), latents, sim.limits)
     return state, rearrange(frames, "(member frame) ... -> member frame ...", member=members)

@@ -12,7 +12,7 @@ from jaxretro._util.compilation import is_traced
 from jaxretro._util.devices import ABSENT, tracing_for
 from jaxretro._util.memory import Choice, Fit, Program, Settings, fit, memory_limit, resident_bytes
 from jaxretro.core.members import largest_divisor
-from jaxretro.core.weights import copied
+from jaxretro.core.tuning import set_limits
 from jaxretro.forecast.programs import Rollout, count_calls
 from jaxretro.layers.chunks import default_frame_chunk
 
@@ -77,10 +77,7 @@ def limited(forecast: Rollout, settings: Settings) -> Rollout:
         member_chunk=sim.limits.member_chunk or (None if all_at_once else settings["member_chunk"]),
         frame_chunk=sim.limits.frame_chunk or settings["frame_chunk"],
     )
-    if limits != sim.limits:
-        sim = copied(sim)
-        sim.limits = limits
-    return dataclasses.replace(forecast, sim=sim)
+    return forecast if limits == sim.limits else dataclasses.replace(forecast, sim=set_limits(sim, limits))
 
 
 def halvings(forecasts: Sequence[Rollout], chunk_at: Callable[[float], int]) -> list[Choice]:

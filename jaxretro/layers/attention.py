@@ -11,11 +11,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxretro._util.devices import on_cpu
+from jaxretro.core.tuning import Precision
 from jaxretro.layers.accelerated import cudnn
 from jaxretro.layers.accelerated.checks import trusted
 from jaxretro.layers.chunks import map_chunks
-from jaxretro.layers.linear import PRODUCT
-from jaxretro.layers.precision import Precision, lax_precision
+from jaxretro.layers.linear import MATMUL
+from jaxretro.layers.precision import lax_precision
 from jaxretro.layers.rows import row_sum, row_width
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
@@ -43,7 +44,7 @@ def attend(
         most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
         attention = partial(_attend_heads, precision=precision)
         mixed = map_chunks(attention, heads[0] / math.sqrt(width), *heads[1:], most=most)
-        return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(arrays[0])), PRODUCT)
+        return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(arrays[0])), MATMUL)
 
     takes_cudnn = cudnn.applies(precision, key.shape[1], width) and _trusted(fused, plain, query, key, value)
     return (fused if takes_cudnn else plain)(query, key, value)
@@ -66,7 +67,7 @@ def attend_with_bias(
         heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
         most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
         mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), *heads, most=most)
-        return checkpoint_name(mixed, PRODUCT).swapaxes(1, 2)
+        return checkpoint_name(mixed, MATMUL).swapaxes(1, 2)
 
     applies = cudnn.applies(precision, tokens, width) and tokens % 2 == 0  # it takes a bias at even lengths only
     return (fused if applies and _trusted(fused, plain, query, key, value, bias) else plain)(query, key, value, bias)

@@ -8,17 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
 from jaxretro._util.devices import on_cpu
-from jaxretro.core.limits import LIMITS
+from jaxretro.core.tuning import Limits
 
 # Grid points per chunk. A GPU needs many to be busy; a CPU is faster while activations are small.
 _CPU_POINTS = 2**16
 _GPU_POINTS = 2**21
 
 
-def map_frames(function: Callable[..., Array], frames: Shaped[Array, "frame ..."]) -> Shaped[Array, "frame ..."]:
+def map_frames(
+    function: Callable[..., Array], frames: Shaped[Array, "frame ..."], limits: Limits
+) -> Shaped[Array, "frame ..."]:
     """`function(frames)` for a network that treats each frame on its own."""
     points = max(math.prod(x.shape[1:-1]) for x in (frames, jax.eval_shape(function, frames)))
-    return map_chunks(function, frames, most=LIMITS.get().frame_chunk or default_frame_chunk(points))
+    return map_chunks(function, frames, most=limits.frame_chunk or default_frame_chunk(points))
 
 
 def default_frame_chunk(points: int) -> int:

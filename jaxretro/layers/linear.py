@@ -12,12 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxretro._util.devices import on_cpu
+from jaxretro.core.tuning import Precision
 from jaxretro.layers import winograd
 from jaxretro.layers.fusion import Operand
-from jaxretro.layers.precision import Precision, Product, bfloat16_matmul, lax_precision
+from jaxretro.layers.precision import Matmul, bfloat16_matmul, lax_precision
 
 #: Marks the results of products: what a rematerialised block keeps for its backward pass.
-PRODUCT = "product"
+MATMUL = "product"
 # From these widths up, a CPU computes a convolution faster as its patches times a matrix, or by Winograd's method.
 _CPU_PATCH_CHANNELS = 512
 _CPU_WINOGRAD_CHANNELS = 128
@@ -45,7 +46,7 @@ def uniform(shape: tuple[int, ...], fan_in: int, rngs: nnx.Rngs) -> Array:
     return rngs.params.uniform(shape, jnp.float32, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
 
 
-class Linear(Product):
+class Linear(Matmul):
     #: Within a step with FSDP, the axis of the kernel that the mesh shares, counted from the end.
     sharded_axis: int | None = None
 
@@ -74,7 +75,7 @@ class Linear(Product):
         self, x: Float[Array, "*batch inputs"], *shape: int, columns: slice = slice(None), in_parts: bool = False
     ) -> Operand:
         """The result for `fuse`, which adds the bias. Only `columns` are computed, and they take the given `shape`."""
-        y = checkpoint_name(self._multiply(x, self.gathered().kernel[..., columns]), PRODUCT)
+        y = checkpoint_name(self._multiply(x, self.gathered().kernel[..., columns]), MATMUL)
         bias = None if self.bias is None else self.bias[columns].reshape(shape or -1)
         return Operand(y.reshape(*y.shape[:-1], *shape or (-1,)), bias, in_parts)
 

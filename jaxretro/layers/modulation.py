@@ -1,44 +1,26 @@
 """The noise branch: one embedding of a random vector, and AdaLN heads that turn it into modulations."""
 
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Key
-from pydantic import NonNegativeInt, PositiveInt
 
-from jaxretro._util.errors import InputError, listing
-from jaxretro._util.settings import parse, settings
+from jaxretro._util.errors import InputError
+from jaxretro._util.settings import parse
+from jaxretro.core.noise import Blocks, NoiseConfig
+from jaxretro.core.simulator import Simulator
+from jaxretro.core.tuning import set_limits
 from jaxretro.layers.linear import Mlp
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.stack import map_blocks, stack
 
-if TYPE_CHECKING:
-    from jaxretro.core.simulator import Simulator
-
-Sim = TypeVar("Sim", bound="Simulator")
-Blocks = Literal["all", "encoder", "half"] | tuple[NonNegativeInt, ...]
+Sim = TypeVar("Sim", bound=Simulator)
 
 # Small, so that a retrofit starts at the deterministic model; not zero, or equal members would have no spread to grow.
 HEAD_SCALE = 0.01
-
-
-@settings
-class NoiseConfig:
-    """The width of the noise vector, and the blocks that take it, as `retrofit` describes."""
-
-    features: PositiveInt = 32
-    blocks: Blocks = "all"
-
-    def chosen(self, count: int) -> tuple[int, ...]:
-        """Which of `count` blocks take noise."""
-        if isinstance(self.blocks, str):
-            return tuple(range(0, count, 2 if self.blocks == "half" else 1))
-        if not self.blocks or max(self.blocks) >= count:
-            raise InputError(f"the blocks with noise must be among 0 to {count - 1}; got {listing(self.blocks)}")
-        return tuple(sorted(set(self.blocks)))
 
 
 class NoiseEmbedding(nnx.Module):
@@ -57,7 +39,7 @@ def apply_heads(
     heads: Mlp, embedding: Float[Array, "batch embedding"], parts: int
 ) -> Float[Array, "block part batch width"]:
     """Runs a stack of AdaLN heads, one per block."""
-    outputs = map_blocks(lambda head: head(embedding), heads)
+    outputs = map_blocks(lambda head: head(embedding), heads, heads.hidden.limits)
     return rearrange(outputs, "block batch (part width) -> block part batch width", part=parts)
 
 
@@ -70,6 +52,7 @@ class Modulation(nnx.Module):
         width: the channels to modulate.
         parts: how many vectors of that width to give.
         hidden: the head's hidden width; `width` by default.
+        embedding: the width of the noise's embedding, for all of a simulator; by default that of the noise.
         blocks: for a scanned stack, its depth. The result then has a leading block axis.
         in_decoder: whether it lies in a U-Net's decoder, which by default takes no noise.
     """
@@ -82,12 +65,14 @@ class Modulation(nnx.Module):
         parts: int = 3,
         *,
         hidden: int | None = None,
+        embedding: int | None = None,
         blocks: int | None = None,
         in_decoder: bool = False,
     ) -> None:
         self.width = width
         self.parts = parts
         self.hidden = hidden or width
+        self.embedding = embedding
         self.blocks = blocks
         self.in_decoder = in_decoder
         self.chosen: tuple[int, ...] = ()
@@ -133,7 +118,8 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
     if not sites:
         raise InputError(f"{type(sim).__name__} has no Modulation, so noise has nowhere to enter")
     rngs = nnx.Rngs(key)
-    hidden, width = sim.noise_widths(features)
+    own = next((site.embedding for site in sites if site.embedding), None)
+    hidden, width = own or 4 * features, own or features  # the paper's equation 2
     sim.noise_embedding = NoiseEmbedding(config, hidden, width, rngs)
     for site in sites:
         if site.blocks:
@@ -141,14 +127,14 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
     if single := [site for site in sites if not site.blocks]:
         for index in config.chosen(len(single)):
             single[index].add_heads(width, (0,), rngs)
-    return sim.with_precision(sim.precision)
+    return set_limits(sim.with_precision(sim.precision), sim.limits)
 
 
-def default_blocks(sim: "Simulator") -> Blocks:
+def default_blocks(sim: Simulator) -> Blocks:
     return "encoder" if any(site.in_decoder for site in _sites(sim)) else "all"
 
 
-def _sites(sim: "Simulator") -> list[Modulation]:
+def _sites(sim: Simulator) -> list[Modulation]:
     return [module for _, module in nnx.iter_modules(sim) if isinstance(module, Modulation)]
 
 

@@ -1,11 +1,7 @@
-"""How products are computed.
-
-`float32` lets a GPU use TF32 where the family's PyTorch code does; `highest` never. `mixed` takes products in bfloat16
-and keeps float32 for weights, the residual stream, norms, rotary angles, the layers that touch fields, and losses.
-"""
+"""Matmuls in each precision, and where the GPU's kernels apply."""
 
 import os
-from typing import Literal, TypeVar, get_args
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxretro._util.devices import ABSENT, default_device, on_cpu
-from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse
+from jaxretro.core.tuning import Precision, Tunable
 
-Precision = Literal["float32", "highest", "mixed"]
 Module = TypeVar("Module", bound=nnx.Module)
 
 _CPU_ROWS_WORTH_A_COPY = 1024
@@ -40,13 +35,7 @@ def lax_precision(precision: Precision) -> lax.Precision | None:
     return lax.Precision.HIGHEST if precision == "highest" else None
 
 
-class Precise(nnx.Module):
-    """A module that follows `set_precision`. Flax's own layers have another `precision`, which is left alone."""
-
-    precision: Precision
-
-
-class Product(Precise):
+class Matmul(Tunable):
     """A layer that multiplies its input by a kernel."""
 
     kernel: nnx.Param
@@ -58,24 +47,13 @@ class Product(Precise):
         return self.precision == "mixed" and not self.sensitive
 
 
-def set_precision(module: Module, precision: Precision) -> Module:
-    """A copy in which every `Precise` module takes this precision."""
-    if precision not in get_args(Precision):
-        raise InputError(f"unknown precision {precision!r}; the choices are {listing(get_args(Precision))}")
-    module = nnx.clone(module)
-    for _, layer in nnx.iter_modules(module):
-        if isinstance(layer, Precise):
-            layer.precision = precision
-    return module
-
-
 def cast_kernels(module: Module) -> Module:
     """A copy with kernels in the type that their products take, so that a loop does not cast them at every turn."""
     if on_cpu():
         return module  # there, XLA widens whatever a loop carries back to float32
     module = nnx.clone(module)
     for _, layer in nnx.iter_modules(module):
-        if isinstance(layer, Product) and layer.is_bfloat16:
+        if isinstance(layer, Matmul) and layer.is_bfloat16:
             layer.kernel = nnx.Param(layer.kernel[...].astype(jnp.bfloat16))
     return module
 

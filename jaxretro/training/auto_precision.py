@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxretro._util.compilation import OPTIONS
 from jaxretro.core.simulator import Simulator
-from jaxretro.layers.precision import Precision
+from jaxretro.core.tuning import Precision
 from jaxretro.training.step import Loss
 from jaxretro.training.windows import Batch
 

@@ -4,13 +4,13 @@ import grain
 import numpy as np
 from jaxtyping import Int
 
-from jaxretro.training.windows import Batch, Place, Windows
+from jaxretro.training.windows import Batch, Place, TrainingWindows
 
 _PREFETCHED_BATCHES = 4
 
 
 def batches(
-    windows: Windows, size: int, seed: int, steps: range, rows: slice = slice(None), in_turn: bool = False
+    windows: TrainingWindows, size: int, seed: int, steps: range, rows: slice = slice(None), in_turn: bool = False
 ) -> grain.IterDataset[Batch]:
     """These `rows` of these steps' batches, read ahead on threads. Each pass over the windows has a new order.
 

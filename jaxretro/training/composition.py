@@ -22,9 +22,14 @@ def config_names() -> list[str]:
     return [*shipped_names("train"), *(f"paper/{name}" for name in shipped_names("paper"))]
 
 
-def compose(source: str, dataset: str, assignments: Sequence[str] = (), recipe: str | None = None) -> dict[str, Any]:
+def compose(
+    source: str | Mapping[str, Any], dataset: str, assignments: Sequence[str] = (), recipe: str | None = None
+) -> dict[str, Any]:
     """`dataset` is the name that chooses rows. A `recipe` lies over `source`, and the assignments over both."""
-    defaults = _read(source, Path(), dataset, depth=0)
+    if isinstance(source, str):
+        defaults = _read(source, Path(), dataset, depth=0)
+    else:
+        defaults = _layered(dict(source), "the family's defaults", None, dataset, depth=0)
     if recipe is not None:
         defaults = merged(defaults, read_recipe(recipe, dataset))
     values = override(defaults, assignments)
@@ -52,6 +57,10 @@ def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[st
         if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "recipes", "parts"):
             raise InputError(f"{source} is neither a file nor a shipped config: {listing(config_names(), 99)}")
         own, folder = shipped(names[0]), None
+    return _layered(own, source, folder, dataset, depth)
+
+
+def _layered(own: dict[str, Any], source: str, folder: Path | None, dataset: str, depth: int) -> dict[str, Any]:
     parents = parse(str | list[str], own.pop("extends", []), f"{source}, extends")  # type: ignore[arg-type]
     rows = parse(dict[str, dict[str, Any]], own.pop("datasets", {}), f"{source}, datasets")
     chosen = [row for pattern, row in rows.items() if fnmatch(dataset, pattern)]

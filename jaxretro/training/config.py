@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from jaxretro._util.errors import MOST_MEMBERS, InputError
 from jaxretro._util.settings import Location, Seed, parse, settings
-from jaxretro.core.limits import Remat
+from jaxretro.core.tuning import Precision, Remat
 from jaxretro.data.augmentation import Augment
-from jaxretro.layers.precision import Precision
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -7,7 +7,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxretro.core.simulator import Simulator
-from jaxretro.core.weights import Arrays, copied, named_arrays, with_arrays
+from jaxretro.core.tuning import set_limits
+from jaxretro.core.weights import Arrays, named_arrays, with_arrays
 from jaxretro.layers.linear import Linear, gather
 
 
@@ -19,8 +20,7 @@ def weight_sharding(shape: tuple[int, ...], mesh: Mesh, fsdp: bool | None) -> Na
 def from_shards(skeleton: Simulator, shards: Arrays, mesh: Mesh) -> Simulator:
     """The simulator on one device. Its dense layers and convolutions keep their shards; other weights are gathered."""
     axes = {name: _sharded_axis(like.shape, mesh) for name, like in named_arrays(skeleton).items()}
-    sim = copied(skeleton)
-    sim.limits = dataclasses.replace(sim.limits, fsdp=True)
+    sim = set_limits(skeleton, dataclasses.replace(skeleton.limits, fsdp=True))
     for path, layer in nnx.iter_modules(sim):
         if isinstance(layer, Linear):
             layer.sharded_axis = axes.pop(".".join([*map(str, path), "kernel"]), None)

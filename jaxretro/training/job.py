@@ -13,14 +13,16 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from jaxretro._util.errors import InputError, MemoryLimitError, listing
 from jaxretro._util.memory import bytes_per_device
 from jaxretro._util.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
-from jaxretro.backbones import FAMILIES, DiffusionConfig, as_denoiser, blank, configure, family_config, scratch_defaults
 from jaxretro.checkpoint import load_on_host
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.simulator import Simulator, Tie
+from jaxretro.core.family import find_family
+from jaxretro.core.noise import DiffusionConfig, NoiseConfig
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import shapes_of
 from jaxretro.data.well import find_splits, open_well
-from jaxretro.layers.modulation import NoiseConfig, blank_branch, retrofit
+from jaxretro.layers.building import as_denoiser, blank, configure
+from jaxretro.layers.modulation import blank_branch, retrofit
 from jaxretro.training.composition import compose
 from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.estimate import Estimate, estimate
@@ -63,7 +65,7 @@ class JobConfig(ModelConfig):
         if (self.checkpoint is None) == (self.family is None):
             raise ValueError("give either a checkpoint to start from, or a family to train from scratch")
         if self.checkpoint and self.autoencoder:
-            raise ValueError("a checkpoint keeps its own autoencoder; autoencoder= is for a Lola from scratch")
+            raise ValueError("a checkpoint keeps its own autoencoder; autoencoder= is for a latent model from scratch")
         if self.noise and self.diffusion:
             raise ValueError("give either noise or diffusion, not both")
 
@@ -136,7 +138,7 @@ def starting_model(config: JobConfig, data: Sequence[Trajectory], loaded: Any, r
         sim = configure(loaded, **config.model)
     if config.time_stride:  # it counts the frames of this data, whatever the checkpoint's were
         sim = sim if sim.binding.interval == "any" else sim.with_interval(None)
-        sim = sim.tied(Tie(dataclasses.replace(sim.binding, time_stride=config.time_stride), sim.history_length))
+        sim = sim.with_binding(dataclasses.replace(sim.binding, time_stride=config.time_stride))
     return with_noise(sim, config) if config.diffusion is None else as_denoiser(sim, config.diffusion, key)
 
 
@@ -153,11 +155,12 @@ def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
     return sim
 
 
-def require_buildable(family: str, model: Mapping[str, Any]) -> None:
+def require_buildable(name: str, model: Mapping[str, Any]) -> None:
     """Refuses bad settings, and sizes too large for any data, before a weight is drawn."""
-    family_config(family, merged(scratch_defaults(family), model))
-    sizes = family_config(family, {key: model[key] for key in model if key not in scratch_defaults(family)})
-    _require_memory(blank(FAMILIES[family][0], sizes, Binding(channels=(Channel(name="any"),)), None), "model")
+    family = find_family(name)
+    family.parse(merged(family.scratch_defaults, model))
+    sizes = family.parse({key: model[key] for key in model if key not in family.scratch_defaults})
+    _require_memory(blank(family.simulator, sizes, Binding(channels=(Channel(name="any"),)), None), "model")
 
 
 def _require_memory(shapes: Simulator, setting: str) -> None:

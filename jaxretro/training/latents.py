@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 
 from jaxretro._util.files import require_space, staged
 from jaxretro._util.progress import progress_bar
-from jaxretro.core.limits import LIMITS, tracing_with
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import frames_per_read
 from jaxretro.core.trajectory import Trajectory
@@ -102,8 +101,7 @@ class LatentCache:
 
 @jax.jit
 def _encode(sim: Simulator, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
-    with tracing_with(LIMITS, sim.limits):
-        return sim.to_latent(fields)
+    return sim.to_latent(fields)
 
 
 def _digest(*parts: object) -> str:

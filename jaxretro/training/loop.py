@@ -29,7 +29,7 @@ from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.latents import LatentCache
 from jaxretro.training.ledger import Ledger
 from jaxretro.training.mesh import describe_mesh, to_host
-from jaxretro.training.plan import Plan, make_plan
+from jaxretro.training.plan import TrainingPlan, make_plan
 from jaxretro.training.run_folder import RunFolder, Snapshot, read_record
 from jaxretro.training.signals import StopRequest, exit_as_for
 from jaxretro.training.sizing import fit_plan
@@ -91,7 +91,7 @@ def _for_folder(config: TrainConfig, out: Path | None) -> TrainConfig:
     return config
 
 
-def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
+def _train(plan: TrainingPlan, folder: RunFolder | None) -> Simulator:
     config, done = plan.config, folder.step if folder else 0
     if folder:
         folder.require_same_run()
@@ -116,7 +116,7 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     if cache:
         plan.read_from(LatentCache(cache, plan.limited(sim)))
     if done < config.single_steps < config.steps:
-        _rehearse(plan, trainer, sim)
+        _try_unrolled_steps(plan, trainer, sim)
     moments = folder.read_moments(trainer.state_shapes.moments) if folder and done else None
     state = trainer.initial_state(sim, done, moments)
     del moments
@@ -131,7 +131,7 @@ def _train(plan: Plan, folder: RunFolder | None) -> Simulator:
     return with_arrays(sim, jax.tree.map(to_host, state.weights))
 
 
-def _rehearse(plan: Plan, trainer: Trainer, sim: Simulator) -> None:
+def _try_unrolled_steps(plan: TrainingPlan, trainer: Trainer, sim: Simulator) -> None:
     """Takes each kind of unrolled step on a state that is thrown away: one that will not compile or fit fails now."""
     log.info("Trying the unrolled step")
     state = trainer.initial_state(sim)
@@ -139,7 +139,7 @@ def _rehearse(plan: Plan, trainer: Trainer, sim: Simulator) -> None:
         state, _ = jax.block_until_ready(trainer.step(state, batch))
 
 
-def _mixed_will_do(plan: Plan) -> bool:
+def _mixed_will_do(plan: TrainingPlan) -> bool:
     def decide() -> int:
         # One window at a time: that fits wherever a step does, and no memory setting can change the choice.
         probes = batches(plan.windows, 1, plan.config.seed, range(_PRECISION_WINDOWS))
@@ -149,7 +149,7 @@ def _mixed_will_do(plan: Plan) -> bool:
     return bool(decided_by_first(decide))
 
 
-def _run(plan: Plan, trainer: Trainer, state: TrainState, ledger: Ledger, steps: range) -> TrainState:
+def _run(plan: TrainingPlan, trainer: Trainer, state: TrainState, ledger: Ledger, steps: range) -> TrainState:
     config = plan.config
     with StopRequest(listen=ledger.folder is not None) as stop, progress_bar() as progress:
         bar = progress.add_task("compiling", total=config.steps, completed=steps.start - 1)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
 from jaxretro.core.members import MEMBERS, join_chunks, map_members, member_shards
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.purity import purely
-from jaxretro.core.simulator import Prediction, Simulator
+from jaxretro.core.simulator import Simulator
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
 from jaxretro.training.unrolling import predict_unrolled
-from jaxretro.training.windows import Batch, Tied, Unrolled
+from jaxretro.training.windows import Batch
 
 Forecast = Float[Array, "member batch time *space channel"]
 Frames = Float[Array, "batch time *space channel"]
@@ -78,17 +79,16 @@ class WindowLoss:
     spectral: float = 0.0
 
     def __call__(self, sim: Simulator, batch: Batch, keys: Key[Array, " batch"]) -> Float[Array, " batch"]:
-        inner = batch.batch if isinstance(batch, Unrolled) else batch
-        sim, window = (sim.tied(inner.tie), inner.window) if isinstance(inner, Tied) else (sim, inner)
+        sim, window = sim.with_binding(*batch.bound) if batch.bound else sim, batch.window
         noise_keys, other_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
 
         def predict(members: int, _: None) -> Prediction:
-            if isinstance(batch, Unrolled):
+            if batch.unrolled:
                 return predict_unrolled(sim, window, noise_keys, members)
             noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
             return purely(sim, "predict")(window, noise, other_keys, self.training)
 
-        chunks = map_members(predict, self.members // member_shards(), None, sim.limits)
+        chunks = map_members(predict, self.members // member_shards(), None, sim.limits.member_chunk)
         forecast = join_chunks(chunks.forecast)
         forecast = jax.lax.all_gather(forecast, MEMBERS, tiled=True) if member_shards() > 1 else forecast
         prediction = Prediction(forecast, *(shared[0] for shared in chunks[1:]))

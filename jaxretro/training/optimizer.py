@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
+from jaxretro.core.family import nearest_family
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays, Group, named_arrays
@@ -28,10 +29,12 @@ def make_optimizer(config: TrainConfig, groups: Mapping[str, Group]) -> optax.Gr
 
 def groups_for_data(given: Simulator, adapted: Simulator, *kinds: Trajectory) -> dict[str, Group]:
     """Weights that no kind of data uses are frozen, and those that adapting to it has reshaped count as new."""
-    before, idle = named_arrays(given), tuple(set.intersection(*(set(adapted.bind(each).idle(each)) for each in kinds)))
+    unused_by = nearest_family(adapted).unused_weights
+    unused = tuple(set.intersection(*(set(unused_by(adapted.bind(each), each)) for each in kinds)))
+    before = named_arrays(given)
     groups: dict[str, Group] = {}
     for name, array in named_arrays(adapted).items():
-        if name.startswith(idle):
+        if name.startswith(unused):
             groups[name] = "frozen"
         elif name not in before or before[name].shape != array.shape:
             groups[name] = "new"

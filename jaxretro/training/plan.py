@@ -13,11 +13,12 @@ from jaxretro._util.devices import on_cpu
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
 from jaxretro.core.clock import common_interval
-from jaxretro.core.limits import Limits
-from jaxretro.core.simulator import Encoded, Observation, Simulator
+from jaxretro.core.family import is_built_in
+from jaxretro.core.observation import Encoded, window_latents
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.tuning import Limits, Precision
 from jaxretro.core.weights import Group, named_arrays, parameter_groups, require_plain
-from jaxretro.layers.precision import Precision
 from jaxretro.training.batches import batches
 from jaxretro.training.config import (
     DEFAULT_MEMBERS,
@@ -32,7 +33,7 @@ from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
 from jaxretro.training.unrolling import require_known_weights
-from jaxretro.training.windows import Batch, Windows, window_length
+from jaxretro.training.windows import Batch, TrainingWindows, window_length
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +44,11 @@ class Stage(NamedTuple):
     """Steps, counted from 0, and the windows that they train on."""
 
     steps: range
-    windows: Windows
+    windows: TrainingWindows
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """`sim` is adapted to the data, and `config` has its members, objective and augmentation filled in.
 
     `held_out` is of the last stage's kind throughout, so that a run's validation losses can be compared.
@@ -58,10 +59,10 @@ class Plan:
     groups: dict[str, Group]
     mesh: Mesh
     stages: list[Stage]
-    held_out: Windows | None
+    held_out: TrainingWindows | None
 
     @property
-    def windows(self) -> Windows:
+    def windows(self) -> TrainingWindows:
         """Of the first stage. All have the same trajectories."""
         return self.stages[0].windows
 
@@ -78,7 +79,7 @@ class Plan:
         asked = self.config.precision
         return asked if asked != "auto" else self.sim.precision if on_cpu() else "mixed"
 
-    def with_settings(self, **settings: Any) -> "Plan":
+    def with_settings(self, **settings: Any) -> "TrainingPlan":
         """With other memory settings."""
         config = dataclasses.replace(self.config, **settings)
         return dataclasses.replace(self, config=config, mesh=make_mesh(config))
@@ -108,12 +109,10 @@ class Plan:
     def batch_shapes(self, may_cache: bool = True) -> list[Batch]:
         """Those of each kind of batch, over all processes."""
 
-        def encoded(window: Observation) -> Encoded:
-            return Encoded(jax.eval_shape(type(self.sim).window_latents, self.sim, window), *window[1:])
-
         def shapes(batch: Batch) -> Batch:
             if may_cache and self.wants_cache:
-                batch = jax.tree.map(encoded, batch, is_leaf=lambda node: isinstance(node, Observation))
+                latents = jax.eval_shape(window_latents, self.sim, batch.window)
+                batch = dataclasses.replace(batch, window=Encoded(latents, *batch.window[1:]))
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
 
         return [shapes(windows.stack([group.indices.start])) for _, windows in self.stages for group in windows.groups]
@@ -134,7 +133,7 @@ class Plan:
         count = min(self.config.validation_batches, -(-len(self.held_out) // self.config.batch))
         return self._own_batches(self.held_out, range(max(count, len(self.held_out.groups))), in_turn=True)
 
-    def _own_batches(self, windows: Windows, steps: range, in_turn: bool = False) -> Iterable[Batch]:
+    def _own_batches(self, windows: TrainingWindows, steps: range, in_turn: bool = False) -> Iterable[Batch]:
         size = self.config.batch
         return batches(windows, size, self.config.seed, steps, own_samples(self.mesh, size), in_turn)
 
@@ -144,7 +143,7 @@ def make_plan(
     data: Sequence[Trajectory],
     config: TrainConfig | Mapping[str, Any],
     validation: Sequence[Trajectory] | None,
-) -> Plan:
+) -> TrainingPlan:
     config, data = _resolve(as_config(config), sim), list(data)
     require_plain(sim)
     if not data:
@@ -152,7 +151,7 @@ def make_plan(
     mesh = make_mesh(config)
     adapted = sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
     adapted = _with_interval(adapted, data, is_free=config.max_stride > 1 or sim.binding.interval == "any")
-    windows = Windows(
+    windows = TrainingWindows(
         adapted,
         data,
         augment=config.augment or "none",
@@ -162,7 +161,7 @@ def make_plan(
     )
     if strides := {group.sim.time_stride for group in windows.groups} - {adapted.time_stride}:
         log.info("For steps of %.4g, data is taken at a time stride of %s", adapted.binding.step, listing(strides))
-    held_out = None if validation is None else Windows(adapted, validation)
+    held_out = None if validation is None else TrainingWindows(adapted, validation)
     stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
     if config.unroll > 1:
         require_known_weights(adapted)
@@ -173,8 +172,8 @@ def make_plan(
     if config.noise_only:
         groups |= {name: "frozen" for name, group in (parameter_groups(adapted) | groups).items() if group != "new"}
     _require_precise_weights(adapted, groups)
-    plan = Plan(adapted, config, groups, mesh, stages, held_out)
-    if adapted.family is None:  # what `purely` refuses in a model of one's own is found before anything is written
+    plan = TrainingPlan(adapted, config, groups, mesh, stages, held_out)
+    if not is_built_in(adapted):  # what `purely` refuses is found before anything is written
         jax.eval_shape(plan.loss, adapted, plan.windows.stack([0]), jax.random.key(0)[None])
     for _ in plan.validation_batches():
         pass  # a bad frame is found now, and not after hundreds of steps
@@ -182,8 +181,8 @@ def make_plan(
 
 
 def _with_interval(sim: Simulator, data: Sequence[Trajectory], is_free: bool) -> Simulator:
-    """A model learns the step of its data, unless it has one. One that is tied to no fields is tied to no step."""
-    if not sim.forecasts or not sim.binding.channels:
+    """A model learns the step of its data, unless it has one. One that is bound to no fields is tied to no step."""
+    if not sim.frames_per_call or not sim.binding.channels:
         return sim
     return sim.with_interval("any" if is_free else sim.binding.interval or common_interval(x.interval for x in data))
 
@@ -211,9 +210,11 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
     if not has_branch and (asked := [key for key, off in ENSEMBLE_SETTINGS.items() if getattr(config, key) != off]):
         kind = "diffusion" if sim.is_probabilistic else "deterministic"
         raise InputError(f"only a model with a noise branch takes {listing(asked)}, and this is a {kind} model")
-    if config.unroll > 1 and (not sim.forecasts or (sim.is_probabilistic and not has_branch)):
+    if config.unroll > 1 and (not sim.frames_per_call or (sim.is_probabilistic and not has_branch)):
         kind = (
-            "a diffusion model trains on single denoising steps" if sim.forecasts else "this model makes no forecasts"
+            "a diffusion model trains on single denoising steps"
+            if sim.frames_per_call
+            else "this model makes no forecasts"
         )
         raise InputError(f"{kind}, so it cannot be unrolled; leave unroll out")
     own = {key: value for key, value in unparse(sim.limits).items() if value != getattr(Limits(), key)}

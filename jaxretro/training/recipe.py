@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxretro._util.errors import InputError
-from jaxretro._util.settings import merged, override, parse, shipped_names, unparse
-from jaxretro.backbones import configure
+from jaxretro._util.settings import merged, override, parse, unparse
 from jaxretro.checkpoint import load_on_host
+from jaxretro.core.family import nearest_family
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
-from jaxretro.layers.modulation import NoiseConfig, default_blocks
+from jaxretro.layers.building import configure
+from jaxretro.layers.modulation import default_blocks
 from jaxretro.training.composition import compose
 from jaxretro.training.config import at_equal_compute
 from jaxretro.training.estimate import Estimate
@@ -18,11 +20,12 @@ from jaxretro.training.job import ModelConfig, open_splits, train_or_estimate, w
 def retrofit_config(
     sim: Simulator, dataset_name: str, assignments: Sequence[str], recipe: str = "paper"
 ) -> ModelConfig:
-    """The paper's settings for this family and dataset, then the recipe's, then the user's `key=value` assignments."""
-    if sim.family not in shipped_names("retrofit"):
-        raise InputError(f"a {sim.family} checkpoint takes no noise branch; `jaxretro train` trains it further")
+    """The family's settings for this dataset, then the recipe's, then the user's `key=value` assignments."""
+    family = nearest_family(sim)
+    if family.retrofit_defaults is None:
+        raise InputError(f"a {family.name} checkpoint takes no noise branch; `jaxretro train` trains it further")
     noise = unparse(sim.noise_config or NoiseConfig(blocks=default_blocks(sim)))
-    values = merged({"noise": noise}, compose(f"retrofit/{sim.family}", dataset_name, assignments, recipe))
+    values = merged({"noise": noise}, compose(family.retrofit_defaults, dataset_name, assignments, recipe))
     if values["noise"] is None:
         raise InputError("a retrofit needs noise; `jaxretro train` trains without")
     config = parse(ModelConfig, values, "settings")

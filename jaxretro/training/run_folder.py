@@ -20,6 +20,7 @@ from jaxretro._util.errors import InputError
 from jaxretro._util.files import folder_for, remove, require_free, require_place, staged, unused
 from jaxretro._util.partials import PREFIX, contents
 from jaxretro._util.settings import read_yaml, unparse, write_yaml
+from jaxretro.core.family import family_of
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays, checksum, named_arrays, parameter_groups
@@ -212,7 +213,7 @@ class RunFolder:
             raise self._another_run("; ".join(dict.fromkeys(differences)))
 
     def load_latest(self) -> Simulator:
-        sim = checkpoint.load_on_host(self.latest, like=None if checkpoint.family_of(self.start) else self.start)
+        sim = checkpoint.load_on_host(self.latest, like=None if family_of(self.start) else self.start)
         start = self.start.with_precision(sim.precision)
         if sim.binding.interval is None:  # the run began before checkpoints kept it
             sim.binding = dataclasses.replace(sim.binding, interval=start.binding.interval)

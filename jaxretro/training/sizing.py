@@ -13,15 +13,15 @@ from jaxretro._util.errors import InputError
 from jaxretro._util.memory import Choice, Fit, Program, Settings, fit, memory_limit
 from jaxretro.core.members import MEMBERS, divisors
 from jaxretro.core.simulator import Simulator
-from jaxretro.layers.precision import Precision
+from jaxretro.core.tuning import Precision
 from jaxretro.training.config import MEMORY_SETTINGS
 from jaxretro.training.hosts import decided_by_first
 from jaxretro.training.mesh import make_mesh
-from jaxretro.training.plan import Plan
+from jaxretro.training.plan import TrainingPlan
 from jaxretro.training.step import Trainer
 
 
-def fit_plan(plan: Plan, sim: Simulator, may_cache: bool = True) -> tuple[Plan, Trainer, Fit]:
+def fit_plan(plan: TrainingPlan, sim: Simulator, may_cache: bool = True) -> tuple[TrainingPlan, Trainer, Fit]:
     """The plan with its memory settings filled in, and the trainer of `sim`, whose steps are compiled.
 
     `may_cache` says whether there is a folder for a cache of latents.
@@ -40,7 +40,7 @@ def fit_plan(plan: Plan, sim: Simulator, may_cache: bool = True) -> tuple[Plan, 
     return plan.with_settings(**found.settings), trainer_with(**found.settings), found
 
 
-def _choices(plan: Plan) -> list[Choice]:
+def _choices(plan: TrainingPlan) -> list[Choice]:
     """Accumulation costs little, FSDP some traffic, and `remat=blocks` and member chunks each a forward pass."""
     config, meshes = plan.config, {}
     for accumulation in [config.accumulation] if config.accumulation else divisors(config.batch):
@@ -65,7 +65,7 @@ def _choices(plan: Plan) -> list[Choice]:
     return choices
 
 
-def _limit(plan: Plan) -> float:
+def _limit(plan: TrainingPlan) -> float:
     devices = [device for device in local_devices() if device in plan.mesh.devices]
     limit = memory_limit(devices, plan.config.memory_gb)
     if jax.process_count() == 1:
@@ -73,7 +73,7 @@ def _limit(plan: Plan) -> float:
     return 1e6 * decided_by_first(lambda: math.ceil(min(limit / 1e6, 2**30)))  # all must choose alike
 
 
-def _remedies(plan: Plan, precision: Precision) -> str:
+def _remedies(plan: TrainingPlan, precision: Precision) -> str:
     config = plan.config
     given = [key for key in MEMORY_SETTINGS if getattr(config, key) is not None]
     remedies = [

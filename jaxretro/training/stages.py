@@ -13,10 +13,11 @@ from jaxretro._util.compilation import cache_compilations
 from jaxretro._util.errors import InputError
 from jaxretro._util.files import require_free
 from jaxretro._util.settings import parse, read_yaml, unparse, write_yaml
-from jaxretro.backbones import DiffusionConfig, as_denoiser
+from jaxretro.core.noise import DiffusionConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.well import open_well
+from jaxretro.layers.building import as_denoiser
 from jaxretro.layers.modulation import retrofit
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig, matched_finetuning
 from jaxretro.training.loop import train

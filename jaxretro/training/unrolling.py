@@ -9,8 +9,11 @@ from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro._util.devices import on_cpu
 from jaxretro._util.errors import InputError
+from jaxretro.core.family import nearest_family
+from jaxretro.core.observation import Observation
+from jaxretro.core.prediction import Prediction, predict_with
 from jaxretro.core.purity import purely
-from jaxretro.core.simulator import Observation, Prediction, Simulator, overrides, predict_with
+from jaxretro.core.simulator import Simulator
 
 
 def predict_unrolled(sim: Simulator, window: Observation, keys: Key[Array, " batch"], members: int) -> Prediction:
@@ -21,7 +24,8 @@ def predict_unrolled(sim: Simulator, window: Observation, keys: Key[Array, " bat
 
 def require_known_weights(sim: Simulator) -> None:
     """Unrolled steps never call `predict`, so they would drop what a user's own does to the loss."""
-    if not type(sim).predict.__module__.startswith("jaxretro.") and not overrides(sim, "loss_weights"):
+    own, inherited = type(sim), nearest_family(sim).simulator
+    if own.predict is not inherited.predict and own.loss_weights is Simulator.loss_weights:
         raise InputError(
             f"{type(sim).__name__} has its own `predict`, whose masks and weights unrolled steps cannot see. Define "
             "`loss_weights` to give them (1.0 for none) and `loss_units` for any scaling, or leave unroll out"
@@ -31,8 +35,8 @@ def require_known_weights(sim: Simulator) -> None:
 def _forecast(
     sim: Simulator, context: PyTree, states: PyTree, key: Key[Array, ""], members: int, calls: int
 ) -> Float[Array, "member time *latent"]:
-    # On a CPU, gradients of convolutions are 30 times slower in a loop. The built-in networks' `advance` has none.
-    inlined = on_cpu() and sim.family is None
+    # On a CPU, gradients of convolutions are 30 times slower in a loop.
+    inlined = on_cpu() and nearest_family(sim).convolves
 
     @partial(jax.checkpoint, prevent_cse=inlined)  # the gradient keeps each call's state, not its activations
     def advance(states: PyTree, call: Array) -> tuple[PyTree, Array]:

@@ -20,13 +20,13 @@ from jaxretro.core.weights import with_arrays
 from jaxretro.forecast.ensembles import rollout
 from jaxretro.scores.metrics import crps, spread_skill_ratio, vrmse
 from jaxretro.training.mesh import to_host
-from jaxretro.training.plan import Plan
+from jaxretro.training.plan import TrainingPlan
 from jaxretro.training.step import Trainer, TrainState
 
 log = logging.getLogger(__name__)
 
 
-def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict[str, float]:
+def validate(plan: TrainingPlan, trainer: Trainer, state: TrainState, step: int) -> dict[str, float]:
     """What is due at this step, on the same data and with the same draws every time."""
     config, results = plan.config, dict[str, float]()
     if plan.held_out is None:
@@ -36,7 +36,7 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
         results["validation_loss"] = float(np.mean([trainer.mean_loss(loss, state, x, index) for index, x in chosen]))
     # In a run too short for any before, rollouts at its end could take longer than all its steps.
     due = step % config.rollout_every == 0 or config.rollout_every < step == config.steps
-    if due and config.rollout_trajectories and plan.sim.forecasts:
+    if due and config.rollout_trajectories and plan.sim.frames_per_call:
         sim = with_arrays(trainer.skeleton, jax.tree.map(to_host, trainer.frozen | state.weights))
         try:
             with naming_remedies("lower rollout_members or rollout_steps, or set member_chunk=1"):
@@ -49,13 +49,13 @@ def validate(plan: Plan, trainer: Trainer, state: TrainState, step: int) -> dict
     return results
 
 
-def _spare_gb(plan: Plan, trainer: Trainer, state: TrainState) -> float | None:
+def _spare_gb(plan: TrainingPlan, trainer: Trainer, state: TrainState) -> float | None:
     """What the run's own limit leaves beside its state."""
     limit = plan.config.memory_gb
     return limit and max(limit - bytes_per_device((state, trainer.frozen)) / 1e9, 1e-9)
 
 
-def _rollout_scores(plan: Plan, sim: Simulator, memory_gb: float | None) -> dict[str, float]:
+def _rollout_scores(plan: TrainingPlan, sim: Simulator, memory_gb: float | None) -> dict[str, float]:
     assert plan.held_out is not None
     config, groups, scores = plan.config, plan.held_out.groups, []
     data = [
@@ -67,7 +67,7 @@ def _rollout_scores(plan: Plan, sim: Simulator, memory_gb: float | None) -> dict
     for index, trajectory in enumerate(data):
         bound, key = sim.bind(trajectory), jax.random.fold_in(jax.random.key(config.seed), index)
         frames = max(trajectory.stretches, key=len)
-        trajectory, start = trajectory[frames.start : frames.stop], bound.span(bound.history_length)
+        trajectory, start = trajectory[frames.start : frames.stop], bound.binding.span(bound.history_length)
         steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
         forecast = rollout(bound, trajectory[:start], steps, members=members, key=key, memory_gb=memory_gb)
         scores.append(_means(forecast, bound.targets(trajectory, start, steps), bound.binding))

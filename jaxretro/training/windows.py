@@ -6,14 +6,16 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxretro._util.errors import InputError
-from jaxretro.core.simulator import Encoded, Observation, Simulator, Tie
+from jaxretro.core.binding import Binding
+from jaxretro.core.observation import Encoded, Observation, checked_conditions
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.augmentation import Augment, Augmentation, augmentation_for
@@ -22,20 +24,18 @@ from jaxretro.training.latents import LatentCache
 log = logging.getLogger(__name__)
 
 
-class Tied(NamedTuple):
-    """A batch for a foundation model, with what ties it to that batch's dataset."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """
+    Attributes:
+        bound: the binding and the history length for this batch's dataset, where they are not the simulator's own.
+        unrolled: whether each window holds a history, and then the frames of several network calls.
+    """
 
-    tie: Tie
     window: Observation
-
-
-class Unrolled(NamedTuple):
-    """A batch whose windows hold a history, and then the frames of several network calls."""
-
-    batch: Observation | Tied
-
-
-Batch = Observation | Tied | Unrolled
+    bound: tuple[Binding, int] | None = field(default=None, metadata={"static": True})
+    unrolled: bool = field(default=False, metadata={"static": True})
 
 
 class Place(NamedTuple):
@@ -56,7 +56,7 @@ class _Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """Windows that can share a batch, and so a compiled step. `sim` is bound to their fields."""
+    """TrainingWindows that can share a batch, and so a compiled step. `sim` is bound to their fields."""
 
     sim: Simulator
     spans: Spans
@@ -66,7 +66,7 @@ class Group:
     weight: float
 
 
-class Windows:
+class TrainingWindows:
     """Every training window of every trajectory, numbered group by group.
 
     Args:
@@ -112,10 +112,10 @@ class Windows:
     def trajectories(self) -> list[Trajectory]:
         return [trajectory for group in self.groups for trajectory in group.spans.trajectories]
 
-    def unrolled(self, calls: int) -> "Windows":
+    def unrolled(self, calls: int) -> "TrainingWindows":
         """The windows of the same trajectories that hold a forecast of several network calls."""
         for kind, trajectories in self._kinds.items():
-            shortest, needed = min(trajectories, key=len), kind.sim.span(window_length(kind.sim, calls))
+            shortest, needed = min(trajectories, key=len), kind.sim.binding.span(window_length(kind.sim, calls))
             if len(shortest) < needed:
                 raise InputError(
                     f"{shortest.source} has {len(shortest)} frames, but unroll={calls} needs {needed}; lower unroll"
@@ -136,8 +136,8 @@ class Windows:
         else:
             latents: Any = np.stack([self.cache.read(trajectory)[frames] for trajectory, frames in chosen])
             window = Encoded(latents, conditions, periodic)
-        batch = window if group.sim is self.sim else Tied(group.sim.tie, window)
-        return batch if self.calls == 1 else Unrolled(batch)
+        bound = None if group.sim is self.sim else (group.sim.binding, group.sim.history_length)
+        return Batch(window, bound, self.calls > 1)
 
     def _choose(self, group: Group, index: int, place: Place | None, sample: int) -> tuple[Trajectory, slice]:
         trajectory, start = group.spans.locate(index - group.indices.start)
@@ -160,7 +160,7 @@ def _by_kind(
     for trajectory in data:
         kind = trajectory.names, trajectory.constant_names, trajectory.dataset, sim.binding.paced(trajectory)
         own = bound[kind] if kind in bound else bound.setdefault(kind, sim.bind(trajectory))
-        structure = jax.tree.structure(own.check(trajectory, own.window_length))
+        structure = jax.tree.structure(checked_conditions(own, trajectory, own.window_length))
         augmentation, trajectory = augmentation_for(augment, trajectory), own.binding.regrid(trajectory)
         dataset = trajectory.dataset.name if balance else None
         members[_Kind(own, augmentation, dataset, trajectory.grid, structure)].append(trajectory)
@@ -172,7 +172,7 @@ def window_length(sim: Simulator, calls: int) -> int:
 
 
 def _grouped(kinds: Mapping[_Kind, list[Trajectory]], calls: int) -> list[Group]:
-    spans = {kind: Spans(data, kind.sim.span(window_length(kind.sim, calls))) for kind, data in kinds.items()}
+    spans = {kind: Spans(data, kind.sim.binding.span(window_length(kind.sim, calls))) for kind, data in kinds.items()}
     if spans and not any(spans.values()):
         first, length = next(iter(kinds.values()))[0], next(iter(spans.values())).length
         raise InputError(

@@ -10,9 +10,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from jaxretro._util.errors import MOST_MEMBERS, InputError, listing
 from jaxretro._util.settings import merged, override, parse, read_yaml, settings, shipped, unparse
-from jaxretro.backbones import DiffusionConfig, family_config
+from jaxretro.core.family import find_family
+from jaxretro.core.noise import DiffusionConfig
 from jaxretro.data.simulation import SimulationConfig
-from jaxretro.evaluation.results import REFERENCES
+from jaxretro.evaluation.results import FREE_BASELINES
 from jaxretro.training.composition import read_recipe
 from jaxretro.training.config import TrainConfig, at_equal_compute, require_trainable_ensemble
 
@@ -100,9 +101,9 @@ def cell_config(cell: Cell, assignments: Sequence[str] = ()) -> CellConfig:
     config = parse(CellConfig, override(values, assignments), f"the study's {cell.family}")
 
     # Bad settings are refused now, and not after the stages before them.
-    if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *REFERENCES)]:
+    if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *FREE_BASELINES)]:
         raise InputError(f"a recipe cannot be named {taken[0]}, like another row")
-    family_config(cell.family, config.model)
+    find_family(cell.family).parse(config.model)
     for changes in config.recipes.values():
         require_trainable_ensemble(config.changed(changes))
     if config.diffusion:

@@ -87,5 +87,5 @@ def _score(out: Path, cell: Cell, config: CellConfig, models: dict[str, Simulato
             perturbation=scoring.perturbation if FINETUNED in models else 0,
         )
     for name in models:
-        references = [row for row in evaluation.references if row != "perturbed" or name == FINETUNED]
-        write_scores(folder / name, split, scoring, evaluation, [name, *references])
+        free = [row for row in evaluation.free_baselines if row != "perturbed" or name == FINETUNED]
+        write_scores(folder / name, split, scoring, evaluation, [name, *free])

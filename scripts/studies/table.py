@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxretro._util.files import staged
-from jaxretro.evaluation.results import REFERENCES
+from jaxretro.evaluation.results import FREE_BASELINES
 from jaxretro.scores.bootstrap import Interval, bootstrap_improvement, bootstrap_median, percent_lower
 from studies.cells import BASE, DIFFUSION, FINETUNED, OURS, PAPER, ScoringConfig, choose_cells
 from studies.scores import METRICS, Compute, Scores, read_compute, read_scores
@@ -128,8 +128,8 @@ def gather(out: Path, split: str, scoring: ScoringConfig) -> dict[tuple[str, str
 
 
 def _place(row: str) -> int:
-    """Other recipes come before diffusion and the references."""
-    order = [BASE, FINETUNED, PAPER, OURS, None, DIFFUSION, *REFERENCES]
+    """Other recipes come before diffusion and the free baselines."""
+    order = [BASE, FINETUNED, PAPER, OURS, None, DIFFUSION, *FREE_BASELINES]
     return order.index(row if row in order else None)
 
 

@@ -13,9 +13,9 @@ import jaxretro
 from jaxretro import InputError
 from jaxretro._util.devices import local_devices
 from jaxretro._util.offline import compiling_for
-from jaxretro.backbones import build
 from jaxretro.forecast.ensembles import prepare
 from jaxretro.forecast.sizing import fit_forecast
+from jaxretro.layers.building import build
 from jaxretro.training.estimate import estimate
 
 needs_compiler = pytest.mark.skipif(

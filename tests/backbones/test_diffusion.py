@@ -5,11 +5,11 @@ from helpers import DATA, relative_error
 
 import jaxretro
 from jaxretro import InputError
-from jaxretro.backbones import as_denoiser, blank
-from jaxretro.backbones.lola import DiffusionConfig
 from jaxretro.backbones.lola.sampler import noise_level, sampler_tables
 from jaxretro.converters import convert
+from jaxretro.core.noise import DiffusionConfig
 from jaxretro.core.weights import named_arrays, parameter_groups
+from jaxretro.layers.building import as_denoiser, blank
 from jaxretro.training.objectives import score
 
 EXPECTED = np.load(DATA / "lola/rb_diffusion/expected.npz")

@@ -10,9 +10,9 @@ import torch
 from helpers import DATA, Extrapolator, relative_error, seeded
 
 from jaxretro import InputError, Trajectory, configure, evaluate, load, open_well, retrofit, rollout, save, train
-from jaxretro.backbones import build
 from jaxretro.converters import convert
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import build
 from jaxretro.layers.norms import standardise
 from jaxretro.training.job import job_config, run_job
 from jaxretro.training.optimizer import groups_for_data

@@ -16,14 +16,15 @@ from helpers import DATA, as_vector, relative_error
 
 import jaxretro
 from jaxretro import InputError
-from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters import convert
 from jaxretro.converters.poseidon import Scot
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.table import to_torch
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import count_parameters, named_arrays
-from jaxretro.layers.modulation import NoiseConfig, blank_branch
+from jaxretro.layers.building import blank
+from jaxretro.layers.modulation import blank_branch
 
 MANIFESTS = json.loads(gzip.decompress((DATA / "poseidon/manifests.json.gz").read_bytes()))
 

@@ -11,13 +11,13 @@ import yaml
 from helpers import as_vector, edited_config, relative_error, seeded
 
 from jaxretro import InputError, Trajectory, evaluate, load, open_well, retrofit, rollout, save, stream, train
-from jaxretro.backbones import configure
 from jaxretro.backbones.walrus.geometry import crop, pad, read_axes
 from jaxretro.converters import convert
+from jaxretro.core.observation import observe
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import configure
 from jaxretro.training.batches import batches
 from jaxretro.training.recipe import retrofit_config
-from jaxretro.training.windows import Windows
 
 NAMES = ("pressure", "velocity_x", "velocity_y")
 
@@ -136,7 +136,7 @@ def test_field_transforms_follow_the_dataset_and_are_inverted(walrus, small, tmp
 
     sound = flow(constant_fields=np.ones((16, 16, 1)), constant_names=["density"], dataset="sound", frames=6)
     bound = sim.bind(sound)
-    context, _ = bound.encode(jax.device_put(bound.observe(sound, 6)))
+    context, _ = bound.encode(jax.device_put(observe(bound, sound, 6)))
     assert (context.tables.layout.rows[-1], np.abs(context.constants).max()) == (3, 0)
 
 

@@ -11,18 +11,19 @@ import torch
 from helpers import DATA, edited_config, relative_error, seeded, seeded_weight
 
 import jaxretro
-from jaxretro.backbones import configure
 from jaxretro.backbones.walrus.draws import Draws
 from jaxretro.backbones.walrus.scales import read_scales
 from jaxretro.converters import convert
 from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.core.binding import with_constants
+from jaxretro.core.observation import observe
+from jaxretro.layers.building import configure
 from jaxretro.training.mesh import make_mesh
 from jaxretro.training.objectives import score
 from jaxretro.training.optimizer import groups_for_data
 from jaxretro.training.step import Trainer
-from jaxretro.training.windows import Windows
+from jaxretro.training.windows import TrainingWindows
 
 TOLERANCE = 1e-4
 VARIANTS = json.loads(gzip.decompress((DATA / "walrus/variants.json.gz").read_bytes()))
@@ -51,7 +52,7 @@ def test_encoder_blocks_and_decoder(walrus, name, prefix):
     noise = expected["net_noise"].swapaxes(0, 1)[None] if sim.is_probabilistic else None
     rolls = [expected[key][None] for key in ("jitter_pixel_roll", "jitter_token_rolls")] if prefix else None
     drawn = Draws(noise, *(rolls or (np.zeros((1, 3), int), None)))
-    embedded, processed, output = stages(sim, sim.observe(case.history, 6), drawn)
+    embedded, processed, output = stages(sim, observe(sim, case.history, 6), drawn)
     if prefix:  # upstream moves the tokens themselves
         processed = np.roll(processed, expected["jitter_token_rolls"].sum(axis=0), (2, 3))
     for actual, key in [(embedded, "tokens_encoder"), (processed, "tokens_block_1"), (output, "net_output")]:
@@ -81,7 +82,7 @@ def test_loss_and_gradient_norms(walrus, name, objective):
         return score(objective, sim.predict(*batch, keys, training=False))
 
     trainer = Trainer(sim, loss, config, make_mesh(config), groups_for_data(sim, sim, case.history))
-    batch = Windows(sim, case.data[:1]).stack([0, 1]), noise
+    batch = TrainingWindows(sim, case.data[:1]).stack([0, 1]), noise
     parameters = trainer.initial_state(sim).parameters
     value, gradients = jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch)
     table = [row for row in walrus_rows(sim.config, sim.noise_config) if row.target in gradients]

@@ -16,9 +16,9 @@ from helpers import DATA, as_vector, relative_error, seeded
 
 import jaxretro
 from jaxretro._util.settings import parse, shipped
-from jaxretro.backbones import build
 from jaxretro.cli import main
 from jaxretro.cli.demo import DemoConfig
+from jaxretro.layers.building import build
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 WITHOUT = """

@@ -20,13 +20,14 @@ from typer.testing import CliRunner
 import jaxretro
 from jaxretro import InputError, Trajectory
 from jaxretro._util.settings import unparse
-from jaxretro.backbones import FAMILIES, blank, family_config
 from jaxretro.checkpoint import describe
 from jaxretro.cli.commands import app
 from jaxretro.converters import convert, export, exporting
 from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.family import find_family
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import named_arrays, with_arrays
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.layers.building import blank
 
 LOLA, WALRUS, POSEIDON = DATA / "lola/rb_crps/run", DATA / "walrus/periodic_2d", DATA / "poseidon/resampled"
 SOURCES = sorted(
@@ -64,7 +65,7 @@ def shapes_traced_once(monkeypatch):
 
 def small(family, binding=NAMED, noise=None, **changes):
     """With weights large enough for every layer to matter, and nothing to compile."""
-    sim = remembered(FAMILIES[family][0], family_config(family, SMALL[family] | changes), binding, noise)
+    sim = remembered(find_family(family).simulator, find_family(family).parse(SMALL[family] | changes), binding, noise)
     return with_arrays(sim, {name: 0.3 * seeded(name, *array.shape) for name, array in named_arrays(sim).items()})
 
 
@@ -228,7 +229,11 @@ def test_a_tied_walrus_takes_its_transforms_and_history_along(tmp_path):
     assert loader["global_field_transforms"] == {"u": "torch.log10", "velocity": "torch.asinh"}
     assert loader["n_steps_input"] == 3
     back = convert(tmp_path)
-    assert (back.tie, back.config.datasets) == (sim.tie, sim.config.datasets)
+    assert (back.binding, back.history_length, back.config.datasets) == (
+        sim.binding,
+        sim.history_length,
+        sim.config.datasets,
+    )
 
 
 def test_a_datasets_shorter_history_survives_upstreams_rounding(tmp_path):

@@ -11,13 +11,13 @@ import torch
 from helpers import DATA, as_vector, edited_config
 
 from jaxretro import Binding, InputError, load, save
-from jaxretro.backbones import blank
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters import convert
 from jaxretro.converters.table import to_torch
 from jaxretro.converters.walrus_keys import walrus_rows
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import count_parameters, named_arrays
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.layers.building import blank
 
 MANIFESTS = json.loads(gzip.decompress((DATA / "walrus/manifests.json.gz").read_bytes()))
 

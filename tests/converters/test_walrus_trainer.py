@@ -14,9 +14,10 @@ from trainer_runs import LOGGED, POSEIDON, RESIZE, RUNS, WALRUS, settings, write
 from jaxretro import InputError, Trajectory, load, open_well, rollout, save, standardising_binding, write_well
 from jaxretro.backbones.walrus.fields import find_dataset
 from jaxretro.converters import convert, export
+from jaxretro.core.family import family_of
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.run_folder import RunFolder
-from jaxretro.training.windows import Windows
+from jaxretro.training.windows import TrainingWindows
 
 EXPECTED = np.load(DATA / "walrus/trainer.npz")
 KEY = jax.random.key(0)
@@ -34,7 +35,7 @@ def by_dataset(tmp_path_factory):
 
 def naming(sim, file, **changes):
     """The same fine-tune, had its config named this file."""
-    sim = sim.tied(sim.tie)
+    sim = sim.with_binding(sim.binding)
     datasets = (dataclasses.replace(sim.config.datasets[0], statistics=file, **changes),)
     sim.config = dataclasses.replace(sim.config, datasets=datasets)
     return sim
@@ -53,12 +54,12 @@ def test_a_rollout_is_the_trainers(name, gas, tmp_path):
     data = open_well(write_gas(tmp_path, (24, 40)) if name == "poseidon_oblong" else gas, "test")[0]
     given = RUNS[name]["data"]["module_parameters"]["n_steps_input"]
     sim = convert(write_run(tmp_path / "run", RUNS[name])).bind(data)
-    assert sim.family == name.partition("_")[0]
+    assert family_of(sim) == name.partition("_")[0]
     forecast = sim.binding.transformed(np.asarray(rollout(sim, data[:given], 2)[0]))
     assert relative_error(forecast[:, ::3, ::3], EXPECTED[name]) < 1e-5
     if name == "poseidon_by_sample":
         prediction = jax.jit(lambda *window: sim.predict(*window, None, KEY[None], False))(
-            Windows(sim, [data]).stack([0])
+            TrainingWindows(sim, [data]).stack([0])
         )
         loss = np.abs(prediction.forecast[0] - prediction.target).mean()
         np.testing.assert_allclose(loss, EXPECTED[f"{name}_loss"], rtol=1e-5)

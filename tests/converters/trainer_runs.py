@@ -8,13 +8,13 @@ import yaml
 from helpers import DATA, merged, seeded, seeded_weight
 
 from jaxretro import write_well
-from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters.poseidon_config import Wrapper
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.table import as_state_dict
 from jaxretro.core.binding import Binding
 from jaxretro.core.weights import named_arrays
+from jaxretro.layers.building import blank
 
 NAMES = ["density", "pressure", "velocity_x", "velocity_y"]
 WALRUS = yaml.safe_load((DATA / "walrus/periodic_2d/extended_config.yaml").read_text())["model"]

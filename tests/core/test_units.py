@@ -8,14 +8,15 @@ from helpers import Extrapolator, seeded
 
 import jaxretro
 from jaxretro import Trajectory, standardising_binding
-from jaxretro.backbones import build, family_config
 from jaxretro.backbones.lola.label import for_plain_labels
 from jaxretro.backbones.walrus.fields import bind_fields
-from jaxretro.core.simulator import Prediction
+from jaxretro.core.family import find_family
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import build
 from jaxretro.training.objectives import score
 from jaxretro.training.run_folder import read_metrics
-from jaxretro.training.windows import Windows
+from jaxretro.training.windows import TrainingWindows
 
 NAMES = ("noisy", "from_rest", "static", "uniform")
 LOLA = {"transformer": {"patch": [2, 8, 8], "width": 8, "blocks": 1, "heads": 1, "embedding": 4}, "window": 2}
@@ -74,7 +75,7 @@ def test_a_forecast_and_its_loss_follow_the_units(family, settings):
         def run(sim, history, batch):
             return jaxretro.rollout(sim, history, 1), sim.predict(batch, None, KEY[None], True)[:3]
 
-        forecast, prediction = jax.jit(run)(sim, data[0][:2], Windows(sim, data).stack([1]))
+        forecast, prediction = jax.jit(run)(sim, data[0][:2], TrainingWindows(sim, data).stack([1]))
         # Apart, since fused with it a static field's target is a rounding error over Walrus's epsilon, and not zero.
         return np.asarray(forecast) / factors[:4], score(sim.deterministic_objective, Prediction(*prediction))
 
@@ -88,7 +89,7 @@ def test_a_forecast_and_its_loss_follow_the_units(family, settings):
 def test_scales_follow_the_units(seed):
     def scales(factors):
         data = flows(factors)
-        walrus = family_config("walrus", {"normalisation": "dataset", "relative": True, "centred": seed % 2})
+        walrus = find_family("walrus").parse({"normalisation": "dataset", "relative": True, "centred": seed % 2})
         bindings = standardising_binding(data), bind_fields(walrus, data, 1, True)
         states = [[each.std for each in binding.channels + binding.constants] for binding in bindings]
         changes = [[each.delta_std for each in binding.channels] for binding in bindings]

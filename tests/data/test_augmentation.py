@@ -11,7 +11,6 @@ from jaxretro.core.trajectory import Origin
 from jaxretro.data.augmentation import Symmetries, augmentation_for
 from jaxretro.data.symmetry import Symmetry
 from jaxretro.training.batches import batches
-from jaxretro.training.windows import Windows
 
 
 def with_derivatives(potential, **described):

@@ -100,12 +100,12 @@ def scored(count=40, baseline=None, blow_ups=(), **levels):
         (
             scored(base=3, ensemble=2, perturbed=1),
             "unclear",
-            "ensemble is better than base, but the reference row perturbed wins.",
+            "ensemble is better than base, but the baseline perturbed wins.",
         ),
         (
             scored(base=3, ensemble=1, climatology=1),
             "unclear",
-            "ensemble is better than base, but not clearly better than the reference row climatology.",
+            "ensemble is better than base, but not clearly better than the baseline climatology.",
         ),
     ],
 )
@@ -117,7 +117,7 @@ def test_the_verdict_gives_its_doubts():
     assert reach_verdict(scored(base=2, ensemble=1)).caveats == []
     verdict = reach_verdict(scored(8, base=30, ensemble=20))
     assert "overconfident" in verdict.findings[-1]
-    assert verdict.caveats[0] == "A reference row wins: climatology has a lower CRPS than ensemble."
+    assert verdict.caveats[0] == "A baseline wins: climatology has a lower CRPS than ensemble."
     assert "only 8 trajectories" in verdict.caveats[1]
 
 

@@ -58,7 +58,7 @@ def test_a_model_that_blows_up_on_a_minority_is_worse(kicks, tmp_path):
     assert evaluation.improvement("ours", "base").median > 50
     assert [evaluation.blow_ups(row) for row in evaluation.models] == [0, 12, 0, 0, 0]
     headline = "ours is worse than base: it blows up on 12 of 40 trajectories (base: 0)"
-    assert reach_verdict(evaluation)[:2] == ("worse", f"{headline}, and the reference row perturbed wins.")
+    assert reach_verdict(evaluation)[:2] == ("worse", f"{headline}, and the baseline perturbed wins.")
     if kicks[0] == 1e15:
         write_tables(evaluation, tmp_path)
         for name in ("overall", "by_field", "by_lead", "by_regime", "by_size"):

@@ -16,13 +16,13 @@ from jaxretro.backbones.poseidon.blocks import Stage
 from jaxretro.backbones.poseidon.gelu import gelu
 from jaxretro.backbones.walrus import WalrusConfig
 from jaxretro.backbones.walrus import blocks as walrus
+from jaxretro.core.tuning import set_precision
 from jaxretro.core.weights import shapes_built_by
 from jaxretro.layers.accelerated.hoisting import hoisted
 from jaxretro.layers.attention import attend_with_bias
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.norms import standardise
 from jaxretro.layers.positions import rotate
-from jaxretro.layers.precision import set_precision
 from jaxretro.training.plan import make_plan
 
 KEY = jax.random.key(0)
@@ -79,8 +79,8 @@ def test_a_kernel_and_its_gradient_equal_the_plain_function(step, shapes, monkey
 
 def walrus_block():
     config = WalrusConfig(width=24, heads=2, time_heads=4, causal=False, hidden=20)
-    steering = walrus.Steering(*(seeded(part, 1, 2, 2, 24) / 3 for part in "abc"))
-    arguments = seeded("x", 1, 2, 2, 37, 24), steering, steering, seeded("rotation", 2, 1, 37, 12)
+    conditioning = walrus.Conditioning(*(seeded(part, 1, 2, 2, 24) / 3 for part in "abc"))
+    arguments = seeded("x", 1, 2, 2, 37, 24), conditioning, conditioning, seeded("rotation", 2, 1, 37, 12)
     return partial(walrus.Block, config), walrus.Block.__call__, arguments
 
 

@@ -6,11 +6,11 @@ import torch
 from flax import nnx
 from helpers import relative_error, seeded
 
+from jaxretro.core.tuning import set_precision
 from jaxretro.layers.attention import attend_briefly
 from jaxretro.layers.dropout import dropout
 from jaxretro.layers.linear import Conv, Linear
 from jaxretro.layers.patches import fold, overlap_add, overlapping_patches, unfold
-from jaxretro.layers.precision import set_precision
 
 
 @pytest.mark.parametrize("periodic", [False, True])

@@ -9,7 +9,7 @@ import scoringrules
 from helpers import DATA, relative_error
 
 from jaxretro import InputError, fair_crps
-from jaxretro.core.simulator import Prediction
+from jaxretro.core.prediction import Prediction
 from jaxretro.scores import metrics, spectra
 from jaxretro.scores.bootstrap import bootstrap_improvement, bootstrap_median, interval, resampled_medians
 from jaxretro.training.objectives import score

@@ -16,7 +16,7 @@ from studies.table import write_table
 import jaxretro
 import jaxretro.cli
 from jaxretro._util.settings import unparse, write_yaml
-from jaxretro.backbones import as_denoiser, build
+from jaxretro.layers.building import as_denoiser, build
 from jaxretro.training.config import matched_finetuning
 from jaxretro.training.run_folder import read_record
 

@@ -13,10 +13,12 @@ from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relati
 
 from jaxretro import InputError, TrainConfig, Trajectory, load, retrofit, rollout, train
 from jaxretro._util.costs import count_flops
-from jaxretro.backbones import DiffusionConfig, as_denoiser
 from jaxretro.checkpoint import read_arrays, saved_steps
-from jaxretro.core.simulator import Encoded, Prediction
+from jaxretro.core.noise import DiffusionConfig
+from jaxretro.core.observation import Encoded, window_latents
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.layers.building import as_denoiser
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
 from jaxretro.training.config import at_equal_compute, matched_finetuning
@@ -26,7 +28,7 @@ from jaxretro.training.recipe import retrofit_config
 from jaxretro.training.step import Metrics, Trainer
 from jaxretro.training.unrolling import predict_unrolled
 from jaxretro.training.validation import validate
-from jaxretro.training.windows import Unrolled, Windows
+from jaxretro.training.windows import TrainingWindows
 
 RECIPE = {"unroll": 3, "unroll_share": 0.5, "spectral": 0.5, "fairness": 0.9, "ema": 0.3}
 # On four devices, two share the samples and two the members.
@@ -98,7 +100,7 @@ def test_windows_know_their_periodic_axes():
 @pytest.mark.parametrize("family", ["walrus", "poseidon"])
 def test_the_first_unrolled_call_has_the_errors_of_a_single_one(family):
     sim, data = small_model(family)
-    window = Windows(sim, data).unrolled(2).stack([0, 1]).batch
+    window = TrainingWindows(sim, data).unrolled(2).stack([0, 1]).batch
 
     @jax.jit
     def errors(sim, window):
@@ -112,11 +114,11 @@ def test_the_first_unrolled_call_has_the_errors_of_a_single_one(family):
 
 def test_lola_unrolls_cached_latents_as_it_rolls_out(probabilistic):
     sim, trajectory = probabilistic.sim, probabilistic.data[0]
-    window = Windows(sim, [trajectory]).unrolled(2).stack([0]).batch
+    window = TrainingWindows(sim, [trajectory]).unrolled(2).stack([0]).batch
 
     @jax.jit
     def unrolled(sim, window):
-        latents = sim.window_latents(window)
+        latents = window_latents(sim, window)
         prediction = predict_unrolled(sim, Encoded(latents, *window[1:]), KEYS[:1], 2)
         context, _ = sim.encode(Encoded(latents[0, :1], window.conditions[0]))
         return sim.decode(context, prediction.forecast[1, 0]), prediction.target - latents[:, 1:]

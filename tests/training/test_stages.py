@@ -17,6 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import jaxretro
 from jaxretro import InputError
+from jaxretro.core.family import family_of
 from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.training import latents
 from jaxretro.training.job import job_config, run_job, starting_model
@@ -113,12 +114,14 @@ def test_diffusion_from_a_checkpoint_and_from_scratch(autoencoder, base, tmp_pat
     longer = "steps=200", "batch=4"  # its loss varies much with the noise level drawn
     trained("paper/lola/diffusion_from_scratch", tmp_path / "a", LOLA, f"autoencoder={autoencoder}", *longer)
     run = trained("paper/lola/diffusion", tmp_path / "b", f"checkpoint={base}", *longer)
-    assert jaxretro.load(run).family == "lola_diffusion"
+    assert family_of(jaxretro.load(run)) == "lola_diffusion"
 
 
 def test_a_mixture_compiles_once_for_each_kind_of_batch(tmp_path, monkeypatch):
     traced, call = [], WindowLoss.__call__
-    monkeypatch.setattr(WindowLoss, "__call__", lambda self, *given: traced.append(given[1].tie) or call(self, *given))
+    monkeypatch.setattr(
+        WindowLoss, "__call__", lambda self, *given: traced.append(given[1].bound) or call(self, *given)
+    )
 
     def rising(name, grid, names, **described):
         fields = np.broadcast_to(np.arange(9.0)[:, None, None, None], (9, *grid, len(names)))

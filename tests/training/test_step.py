@@ -12,7 +12,7 @@ from jaxretro import TrainConfig, retrofit
 from jaxretro._util.costs import count_flops
 from jaxretro.backbones.lola import Lola
 from jaxretro.core.members import MEMBERS
-from jaxretro.core.simulator import Prediction
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays
 from jaxretro.training.auto_precision import choose_precision
 from jaxretro.training.batches import batches
@@ -21,13 +21,13 @@ from jaxretro.training.mesh import SAMPLES, make_mesh
 from jaxretro.training.objectives import WindowLoss, score
 from jaxretro.training.optimizer import epoch_factors, rate_factor
 from jaxretro.training.step import Trainer
-from jaxretro.training.windows import Windows
+from jaxretro.training.windows import TrainingWindows
 
 LOSS = WindowLoss("crps", members=4)
 
 
 def first_batch(sim, data, size=8):
-    return next(iter(batches(Windows(sim, data), size, 0, range(1))))
+    return next(iter(batches(TrainingWindows(sim, data), size, 0, range(1))))
 
 
 def gradients(sim, batch, mesh=(1, 1), **settings):

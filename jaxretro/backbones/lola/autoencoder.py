@@ -12,12 +12,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Key
 
 from jaxretro.backbones.lola.config import AutoencoderConfig, Saturation
+from jaxretro.core.tuning import Tunable
 from jaxretro.layers.attention import attend
 from jaxretro.layers.dropout import dropout
 from jaxretro.layers.linear import Conv, Linear
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
-from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import rematerialised
 
 SATURATIONS: dict[Saturation, Callable[[Array], Array]] = {
@@ -38,7 +38,7 @@ class Dropout(NamedTuple):
         return Dropout(self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.keys, number))
 
 
-class PixelAttention(Precise):
+class PixelAttention(Tunable):
     def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
         self.heads = heads
         self.precision = "float32"
@@ -88,7 +88,7 @@ class Level(nnx.Module):
             x = (
                 _traced_once(block, x, None)
                 if drop is None
-                else rematerialised(partial(block, drop=drop.at(number)))(x)
+                else rematerialised(partial(block, drop=drop.at(number)), self.link.limits)(x)
             )
         return x
 

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from jaxretro._util.settings import settings
 from jaxretro.core.binding import Channel
+from jaxretro.core.noise import DiffusionConfig
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Saturation = Literal["softclip2", "softclip", "tanh", "arcsinh", "rmsnorm"] | None
@@ -122,23 +123,6 @@ class LolaConfig:
             return 0
         scalars = self.label.scalars
         return (scalars if isinstance(scalars, int) else len(scalars)) + 2 * self.space_axes
-
-
-@settings
-class DiffusionConfig:
-    """The noise levels, and the sampler's `steps`, of one network call each, and `order`."""
-
-    schedule: Literal["log_logit", "log_linear"] = "log_logit"
-    sigma_min: PositiveFloat = 1e-3
-    sigma_max: PositiveFloat = 1e3
-    scale: PositiveFloat = 1.0
-    shift: float = 0.0
-    steps: Annotated[int, Field(ge=1, le=1024)] = 16
-    order: Annotated[int, Field(ge=1, le=4)] = 3
-
-    def __post_init__(self) -> None:
-        if self.sigma_min >= self.sigma_max:
-            raise ValueError(f"sigma_min ({self.sigma_min}) must be below sigma_max ({self.sigma_max})")
 
 
 @settings

@@ -2,19 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Key, PyTree, Shaped
 
 from jaxretro._util.errors import InputError
-from jaxretro.backbones.lola.config import DiffusionConfig, LolaDiffusionConfig
+from jaxretro.backbones.lola.config import LolaDiffusionConfig
 from jaxretro.backbones.lola.sampler import noise_level, sampler_tables
 from jaxretro.backbones.lola.simulator import Lola
 from jaxretro.backbones.lola.transformer import Tables
 from jaxretro.core.binding import Binding
 from jaxretro.core.members import member_keys
-from jaxretro.core.simulator import Observation, Prediction
+from jaxretro.core.noise import DiffusionConfig
+from jaxretro.core.observation import Observation, window_latents
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays
 from jaxretro.layers.linear import Mlp
 from jaxretro.layers.positions import sine_encoding, sine_frequencies
@@ -36,7 +37,6 @@ class LevelEmbedding(nnx.Module):
 class LolaDiffusion(Lola):
     """Its members differ by where the sampler starts, so it has no noise branch and trains one member at a time."""
 
-    family = "lola_diffusion"
     config: LolaDiffusionConfig
     denoises = True
 
@@ -58,10 +58,6 @@ class LolaDiffusion(Lola):
     def is_probabilistic(self) -> bool:
         return True
 
-    @property
-    def deterministic_objective(self) -> str:
-        return "mse"
-
     def draw_noise(self, key: Key[Array, ""], members: int) -> Key[Array, " member"]:
         """Keys, since the shape of the draws follows from the grid."""
         return member_keys(key, members)
@@ -70,9 +66,6 @@ class LolaDiffusion(Lola):
         if not hasattr(given, "shape") or given.shape[:1] != drawn.shape:
             raise InputError("a diffusion model's noise is one array, (call, member, time, *latent grid, channel)")
         return given
-
-    def members_in(self, noise: PyTree) -> int:
-        return (*np.shape(jax.tree.leaves(noise)[0]), 1, 1)[1]
 
     def encode(self, history: Observation) -> tuple[Tables, Float[Array, "context *space latent"]]:
         """The tables hold a modulation for each of the sampler's steps, where a batch would be."""
@@ -107,7 +100,7 @@ class LolaDiffusion(Lola):
         return lax.scan(step, (start, slopes), (levels, weights, jnp.moveaxis(tables.modulation, 2, 0)))[0][0]
 
     def predict(self, window: Observation, noise: PyTree, keys: Key[Array, " batch"], training: bool) -> Prediction:
-        latents = self.window_latents(window)
+        latents = window_latents(self, window)
         mask_keys, time_keys, dropout_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys)
         return self.denoising(
             latents,

@@ -14,18 +14,16 @@ from jaxretro.backbones.lola.autoencoder import Autoencoder, Dropout
 from jaxretro.backbones.lola.config import ReconstructionConfig
 from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
 from jaxretro.core.binding import Binding
-from jaxretro.core.simulator import Observation, Prediction, Simulator
+from jaxretro.core.observation import Observation
+from jaxretro.core.prediction import Prediction
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
-
-_NO_FORECASTS = "an autoencoder makes no forecasts; train a Lola on it, with `jaxretro train` and autoencoder="
+from jaxretro.layers.building import initialised
 
 
 class LolaAutoencoder(Simulator):
-    family = "lola_autoencoder"
-    forecasts = False
-
     def __init__(self, config: ReconstructionConfig, binding: Binding, rngs: nnx.Rngs) -> None:
-        super().__init__(binding, history_length=1, frames_per_call=1, window_length=1)
+        super().__init__(binding, history_length=1, frames_per_call=0, window_length=1, objective="vmse")
         self.config = config
         self.autoencoder = Autoencoder(config.autoencoder, len(binding.channels), config.space_axes or 0, rngs)
         self.autoencoder.parameter_group = "backbone"
@@ -36,25 +34,21 @@ class LolaAutoencoder(Simulator):
     ) -> "LolaAutoencoder":
         config = dataclasses.replace(config, space_axes=config.space_axes or len(data[0].grid))
         binding = Binding(channels=config.channels) if config.channels else scaling_binding(data)
-        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
+        return initialised(cls, config, binding, key)
 
-    def accept(self, config: ReconstructionConfig) -> ReconstructionConfig:
+    def reconfigure(self, config: ReconstructionConfig) -> ReconstructionConfig:
         if config.channels != self.config.channels:
-            raise InputError("this autoencoder is tied to its data's fields and scales, so channels cannot change")
+            raise InputError("this autoencoder is bound to its data's fields and scales, so channels cannot change")
         return config
-
-    @property
-    def deterministic_objective(self) -> str:
-        return "vmse"
 
     def conditions(self, trajectory: Trajectory) -> None:
         require_multiples(trajectory, [self.config.autoencoder.reduction] * (self.config.space_axes or 0))
 
     def encode(self, history: Observation) -> NoReturn:
-        raise InputError(_NO_FORECASTS)
+        raise TypeError("an autoencoder makes no forecasts")
 
     def advance(self, context: PyTree, state: PyTree, noise: PyTree) -> NoReturn:
-        raise InputError(_NO_FORECASTS)
+        raise TypeError("an autoencoder makes no forecasts")
 
     def predict(self, window: Observation, noise: None, keys: Key[Array, " batch"], training: bool) -> Prediction:
         frames, config = self.binding.normalise(window.fields), self.config

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxretro.backbones.lola.config import DiffusionConfig
+from jaxretro.core.noise import DiffusionConfig
 
 
 def noise_level(config: DiffusionConfig, time: Any, xp: Any = np) -> Any:

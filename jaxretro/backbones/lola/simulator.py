@@ -18,8 +18,11 @@ from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
 from jaxretro.backbones.lola.label import label_for_data, read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
 from jaxretro.core.binding import Binding
+from jaxretro.core.family import family_of
 from jaxretro.core.members import member_keys
-from jaxretro.core.simulator import Encoded, Observation, Prediction, Simulator
+from jaxretro.core.observation import Encoded, Observation, window_latents
+from jaxretro.core.prediction import Prediction
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays, named_arrays, with_arrays
 from jaxretro.layers.chunks import map_frames
@@ -28,9 +31,7 @@ _AUTOENCODER = "autoencoder."
 
 
 class Lola(Simulator):
-    family = "lola"
     denoises: ClassVar[bool] = False
-    from_scratch: ClassVar = {"label": {"scalars": "varying", "scales": "data"}}
 
     def __init__(self, config: LolaConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(
@@ -38,6 +39,7 @@ class Lola(Simulator):
             history_length=config.context,
             frames_per_call=config.window - config.context,
             window_length=config.window,
+            objective="mse" if config.autoencoder or self.denoises else "vmse",
         )
         channels = len(binding.channels)
         self.config = config
@@ -58,7 +60,7 @@ class Lola(Simulator):
                 raise InputError("a Lola does not train its autoencoder; give a trained one, with autoencoder=")
             return cls.around({}, config, scaling_binding(data), key)
         if getattr(autoencoder, "autoencoder", None) is None:
-            raise InputError(f"autoencoder= names a {autoencoder.family} checkpoint that holds no autoencoder")
+            raise InputError(f"autoencoder= names a {family_of(autoencoder)} checkpoint that holds no autoencoder")
         if (axes := autoencoder.config.space_axes) != config.space_axes:
             raise InputError(f"the autoencoder has {axes} space axes, so the patch needs {axes + 1} entries")
         trained = {name: x for name, x in named_arrays(autoencoder).items() if name.startswith(_AUTOENCODER)}
@@ -79,13 +81,6 @@ class Lola(Simulator):
     def encoder(self) -> tuple[tuple[str, ...], object] | None:
         prefixes = f"{_AUTOENCODER}encoder.", f"{_AUTOENCODER}to_latent."
         return None if self.autoencoder is None else (prefixes, self.config.autoencoder)
-
-    @property
-    def deterministic_objective(self) -> str:
-        return "vmse" if self.autoencoder is None else "mse"
-
-    def noise_widths(self, features: int) -> tuple[int, int]:
-        return self.config.transformer.embedding, self.config.transformer.embedding
 
     def conditions(self, trajectory: Trajectory) -> Float[np.ndarray | Array, " feature"] | None:
         reduction = self.config.autoencoder.reduction if self.config.autoencoder else 1
@@ -129,7 +124,7 @@ class Lola(Simulator):
         keys: Key[Array, " batch"],
         training: bool,
     ) -> Prediction:
-        latents = self.window_latents(window)
+        latents = window_latents(self, window)
         mask_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         given = jax.vmap(self.draw_mask)(mask_keys)
         return self.fill_in(latents, given, window.conditions, noise, dropout_keys if training else None)
@@ -175,7 +170,7 @@ class Lola(Simulator):
 
     def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         fields = self.binding.normalise(fields)
-        return fields if self.autoencoder is None else map_frames(self.autoencoder.encode, fields)
+        return fields if self.autoencoder is None else map_frames(self.autoencoder.encode, fields, self.limits)
 
     def keys_per_block(self, keys: Key[Array, " batch"], members: int) -> Key[Array, "block members_by_batch"]:
         blocks = self.config.transformer.blocks

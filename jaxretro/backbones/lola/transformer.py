@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Key
 
 from jaxretro.backbones.lola.config import TransformerConfig
+from jaxretro.core.tuning import Tunable
 from jaxretro.layers.attention import attend
 from jaxretro.layers.dropout import Mask
 from jaxretro.layers.fusion import Narrow, fuse
@@ -20,7 +21,7 @@ from jaxretro.layers.modulation import HEAD_SCALE, Modulation, apply_heads
 from jaxretro.layers.norms import rms_normalise, standardise
 from jaxretro.layers.patches import fold, unfold
 from jaxretro.layers.positions import grid_coordinates, rotate, rotation_table, sine_encoding, sine_frequencies
-from jaxretro.layers.precision import Precise, takes_kernels
+from jaxretro.layers.precision import takes_kernels
 from jaxretro.layers.stack import scan_blocks, stack
 
 PARTS = 4  # of a block's modulation: scale, shift, gate and skip gate
@@ -34,7 +35,7 @@ class Tables(NamedTuple):
     modulation: Float[Array, "block part #batch width"]
 
 
-class Block(Precise):
+class Block(Tunable):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.precision = "float32"
@@ -145,7 +146,9 @@ class Transformer(nnx.Module):
             if label_features or denoises
             else ConstantModulation(config, rngs)
         )
-        self.noise = Modulation(config.width, PARTS, hidden=config.embedding, blocks=config.blocks)
+        self.noise = Modulation(
+            config.width, PARTS, hidden=config.embedding, embedding=config.embedding, blocks=config.blocks
+        )
         self.blocks = stack(lambda rngs: Block(config, rngs), config.blocks, rngs)
         self.project = Linear(config.width, features, rngs, sensitive=True)
 
@@ -186,5 +189,5 @@ class Transformer(nnx.Module):
 
         modulation = tables.modulation + self.noise(noise_embedding)
         per_block = self.blocks, modulation, tables.rotation, dropout_keys
-        x = scan_blocks(apply, skip + tables.positions[None], per_block, self.blocks.precision)
+        x = scan_blocks(apply, skip + tables.positions[None], per_block, self.blocks)
         return unfold(self.project(x).reshape(*patches.shape[:-1], -1), self.config.patch)

@@ -15,13 +15,14 @@ from jaxtyping import Array, Float, Int
 from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.gelu import gelu
 from jaxretro.backbones.poseidon.norm import Affine, LeadTime, TimeNorm
-from jaxretro.backbones.poseidon.windows import Windows
+from jaxretro.backbones.poseidon.windows import SwinWindows
+from jaxretro.core.tuning import Tunable
 from jaxretro.layers.attention import attend_with_bias
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear, side_by_side
 from jaxretro.layers.modulation import Modulation
 from jaxretro.layers.norms import standardise
-from jaxretro.layers.precision import Precise, takes_kernels
+from jaxretro.layers.precision import takes_kernels
 from jaxretro.layers.rows import row_sum
 from jaxretro.layers.stack import keeps_operands, scan_blocks, stack
 
@@ -41,7 +42,7 @@ class BlockTables(NamedTuple):
     mlp_norm: Affine
 
 
-class Steering(NamedTuple):
+class Conditioning(NamedTuple):
     """What else differs between a stage's blocks.
 
     `replaces` is 1 where Algorithm 5's pre-norm applies. `qkv`, if given, stands in for a block's three layers.
@@ -54,11 +55,11 @@ class Steering(NamedTuple):
     qkv: Linear | None = None
 
 
-class Block(Precise):
+class Block(Tunable):
     def __init__(self, config: PoseidonConfig, level: int, rngs: nnx.Rngs) -> None:
         width, hidden = config.width_at(level), int(config.mlp_ratio * config.width_at(level))
         self.heads, self.epsilon, self.precision = config.heads[level], config.epsilon, "float32"
-        self.windows = Windows(config.sides_at(level), config.window)
+        self.windows = SwinWindows(config.sides_at(level), config.window)
         self.query = Linear(width, width, rngs, bias=config.qkv_bias)
         self.key = Linear(width, width, rngs, bias=False)
         self.value = Linear(width, width, rngs, bias=config.qkv_bias)
@@ -80,17 +81,19 @@ class Block(Precise):
             self.mlp_norm.at(lead_time),
         )
 
-    def __call__(self, stream: Stream, tables: BlockTables, steering: Steering) -> Stream:
-        (x, copy), (attention_gate, mlp_gate) = stream, steering.keep[:, :, None, None]
+    def __call__(self, stream: Stream, tables: BlockTables, conditioning: Conditioning) -> Stream:
+        (x, copy), (attention_gate, mlp_gate) = stream, conditioning.keep[:, :, None, None]
         y = x if copy is None else copy
         fused = partial(fuse, as_kernel=takes_kernels(self.precision))
-        if steering.modulation is not None:
-            scale, shift, gate = steering.modulation[:, :, None]
-            x, y = fused(_modulate, x, 1 - steering.replaces, steering.replaces + scale, shift)
+        if conditioning.modulation is not None:
+            scale, shift, gate = conditioning.modulation[:, :, None]
+            x, y = fused(_modulate, x, 1 - conditioning.replaces, conditioning.replaces + scale, shift)
             mlp_gate = mlp_gate * (1 + gate)
         add = partial(fused, partial(_add_normalised, self.epsilon))
         x, y = add(
-            x, self._attend(y, tables, steering.shifted, steering.qkv), tables.attention_norm.gated(attention_gate)
+            x,
+            self._attend(y, tables, conditioning.shifted, conditioning.qkv),
+            tables.attention_norm.gated(attention_gate),
         )
         hidden = fused(gelu, self.expand.operand(y), sums_rows=False)
         x, y = add(x, self.contract.operand(hidden), tables.mlp_norm.gated(mlp_gate))
@@ -132,16 +135,16 @@ class Stage(nnx.Module):
         keep: Float[Array, "block 2 #batch"],
     ) -> Tokens:
         """`keep` holds drop path's factor for each branch."""
-        order, blocks, unrolled = np.arange(self.depth), self.blocks, keeps_operands(self.blocks.precision)
-        steering = Steering(
+        order, blocks, unrolled = np.arange(self.depth), self.blocks, keeps_operands(self.blocks)
+        conditioning = Conditioning(
             shifted=jnp.asarray((order[::-1] if self.in_decoder else order) % 2),
             modulation=self.noise(embedding) if self.noise.chosen else None,
             replaces=jnp.asarray(np.isin(order, self.noise.chosen) & (self.noise_form == "paper"), jnp.float32),
             keep=keep,
             qkv=side_by_side(blocks.query, blocks.key, blocks.value) if unrolled else None,
         )
-        stream, per_block = (x, x.astype(jnp.bfloat16) if unrolled else None), (blocks, tables, steering)
-        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), stream, per_block, blocks.precision)[0]
+        stream, per_block = (x, x.astype(jnp.bfloat16) if unrolled else None), (blocks, tables, conditioning)
+        return scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1:]), stream, per_block, blocks)[0]
 
 
 def _modulate(x: Array, kept: Array, scale: Array, shift: Array) -> tuple[Array, Narrow]:

@@ -1,11 +1,10 @@
-"""Poseidon behind the `Simulator` interface: raw on bare arrays, or tied to a dataset."""
+"""Poseidon behind the `Simulator` interface: raw on bare arrays, or bound to a dataset."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange, repeat
@@ -21,10 +20,13 @@ from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_const
 from jaxretro.core.binding import Binding, Channel, with_constants
 from jaxretro.core.components import components, find_tensors, lone_channels
 from jaxretro.core.members import member_keys
+from jaxretro.core.observation import Observation
+from jaxretro.core.prediction import Prediction
 from jaxretro.core.scales import standardising_binding
-from jaxretro.core.simulator import Observation, Prediction, Simulator, Tie
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import copied
+from jaxretro.layers.building import initialised
 from jaxretro.layers.linear import uniform
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,6 @@ class Context(NamedTuple):
 
 
 class Poseidon(Simulator):
-    family = "poseidon"
     allows_tf32 = False
 
     def __init__(self, config: PoseidonConfig, binding: Binding, rngs: nnx.Rngs) -> None:
@@ -58,7 +59,7 @@ class Poseidon(Simulator):
         if config.trainer:
             raise InputError("model.trainer describes a converted run; a Poseidon from scratch takes none")
         config, binding = _fit(config, data, Binding())
-        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
+        return initialised(cls, config, binding, key)
 
     def bind(self, trajectory: Trajectory) -> Simulator:
         return Simulator.bind(self if self.binding.channels else self._bound([trajectory], training=False), trajectory)
@@ -88,7 +89,7 @@ class Poseidon(Simulator):
             )
         return sim.with_precision(self.precision)
 
-    def accept(self, config: PoseidonConfig) -> PoseidonConfig:
+    def reconfigure(self, config: PoseidonConfig) -> PoseidonConfig:
         if config.trainer != self.config.trainer and (self.binding.channels or config.trainer is None):
             raise InputError("this Poseidon's fields and scales follow from its trainer setting, which cannot change")
         return config
@@ -169,7 +170,7 @@ class Poseidon(Simulator):
         binding = dataclasses.replace(self.binding, channels=channels, constants=constants)
         log.info("The network takes %s, in that order", listing(binding.names + binding.of_constants.names, 99))
         log_transforms(binding)
-        sim = self.tied(Tie(binding, find_dataset(trainer, first).history or self.history_length))
+        sim = self.with_binding(binding, find_dataset(trainer, first).history)
         trainer = dataclasses.replace(trainer, history=sim.history_length)
         sim.config = sim.network.config = dataclasses.replace(self.config, trainer=trainer)
         return sim

@@ -14,9 +14,10 @@ from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.gelu import gelu
 from jaxretro.backbones.poseidon.norm import Affine, LeadTime, TimeNorm
 from jaxretro.backbones.poseidon.windows import band_selector
+from jaxretro.core.tuning import Tunable
 from jaxretro.layers.fusion import fuse
 from jaxretro.layers.linear import Linear, uniform
-from jaxretro.layers.precision import Precise, lax_precision, takes_kernels
+from jaxretro.layers.precision import lax_precision, takes_kernels
 from jaxretro.layers.stack import scan_blocks, stack
 
 _TAPS = 7
@@ -24,7 +25,7 @@ _TAPS = 7
 SkipTables = tuple[Array, Affine]
 
 
-class ConvNext(Precise):
+class ConvNext(Tunable):
     def __init__(self, config: PoseidonConfig, level: int, rngs: nnx.Rngs) -> None:
         width = config.width_at(level)
         self.sides, self.epsilon, self.precision = config.sides_at(level), config.epsilon, "float32"
@@ -67,4 +68,4 @@ class Skip(nnx.Module):
     def __call__(self, x: Tokens, tables: SkipTables | None) -> Tokens:
         if self.blocks is None:
             return x
-        return scan_blocks(lambda x, inputs: inputs[0](x, inputs[1]), x, (self.blocks, tables), self.blocks.precision)
+        return scan_blocks(lambda x, inputs: inputs[0](x, inputs[1]), x, (self.blocks, tables), self.blocks)

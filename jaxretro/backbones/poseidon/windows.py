@@ -13,7 +13,7 @@ _MASKED = -200.0
 
 
 @dataclass(frozen=True)
-class Windows:
+class SwinWindows:
     """`shifted` is 0 or 1, and traced: one scanned block serves both kinds.
 
     As upstream, windows are square, and the first axis alone limits their size.

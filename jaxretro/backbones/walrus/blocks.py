@@ -13,13 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.norm import inverse_norm
+from jaxretro.core.tuning import Precision, Tunable
 from jaxretro.layers.accelerated.cudnn import HEAD_MULTIPLE
 from jaxretro.layers.attention import attend, attend_briefly, attend_to_each
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.positions import rotate
-from jaxretro.layers.precision import Precise, Precision, takes_kernels
+from jaxretro.layers.precision import takes_kernels
 
 Tokens = Float[Array, "batch member frame token width"]
 KeptTokens = Float[Array, "batch member kept token width"]
@@ -33,7 +34,7 @@ _KERNEL_FRAMES = 8
 _QUIET = {"scale": math.sqrt(6 / 5) * 1e-6, "bias_scale": 1e-6}
 
 
-class Steering(NamedTuple):
+class Conditioning(NamedTuple):
     """What noise and drop path do to a branch. Each array is `(batch, member, frame, width)`, or broadcasts to that."""
 
     scale: Array
@@ -45,11 +46,11 @@ class Steering(NamedTuple):
         scale = inverse_norm(x) * ((1 + self.scale) * norm_scale[None, None, None])[..., None, :]
         return fuse(_scale, x, scale, self.shift[..., None, :], as_kernel=takes_kernels(precision), sums_rows=False)
 
-    def from_frame(self, first: int) -> "Steering":
-        return Steering(*(part if part.shape[2] == 1 else part[:, :, first:] for part in self))
+    def from_frame(self, first: int) -> "Conditioning":
+        return Conditioning(*(part if part.shape[2] == 1 else part[:, :, first:] for part in self))
 
 
-class TimeMixing(Precise):
+class TimeMixing(Tunable):
     def __init__(self, config: WalrusConfig, rngs: nnx.Rngs) -> None:
         self.heads, self.causal = config.time_heads or config.heads, config.causal
         self.precision = "float32"
@@ -60,10 +61,10 @@ class TimeMixing(Precise):
         self.lag_bias = nnx.Param(rngs.params.normal((_LAG_ROWS, self.heads)))
         self.output = Linear(config.width, config.width, rngs, **_QUIET)  # type: ignore[arg-type]
 
-    def __call__(self, x: Tokens, steering: Steering, first: int) -> KeptTokens:
+    def __call__(self, x: Tokens, conditioning: Conditioning, first: int) -> KeptTokens:
         """Gives the frames from `first` on. Earlier ones serve only as keys and values."""
         frames, _, width = x.shape[2:]
-        x, y = steering.modulate(x, self.norm_scale[...], self.precision)
+        x, y = conditioning.modulate(x, self.norm_scale[...], self.precision)
         y = rearrange(y, "batch member ... -> (batch member) ...")
         query, key, value = (
             self.qkv.operand(y[:, start:], self.heads, -1, columns=slice(at * width, (at + 1) * width), in_parts=True)
@@ -79,13 +80,13 @@ class TimeMixing(Precise):
             masked = jnp.where(self.causal & (lags[..., None] < 0), -jnp.inf, self._bias(lags))
             mixed = attend_briefly(self.query_norm(query.total()), self.key_norm(key.total()), value.total(), masked)
         x = x[:, :, first:]
-        return x + steering.from_frame(first).gate[..., None, :] * self.output(mixed.reshape(x.shape))
+        return x + conditioning.from_frame(first).gate[..., None, :] * self.output(mixed.reshape(x.shape))
 
     def _bias(self, lags: Int[np.ndarray, "*lag"]) -> Float[Array, "*lag head"]:
         return self.lag_bias[...][_lag_rows(lags, self.causal)]
 
 
-class SpaceMixing(Precise):
+class SpaceMixing(Tunable):
     def __init__(self, config: WalrusConfig, rngs: nnx.Rngs) -> None:
         self.heads, self.hidden = config.heads, config.hidden or 2 * config.width
         self.precision = "float32"
@@ -96,8 +97,8 @@ class SpaceMixing(Precise):
         self.output = Linear(config.width, config.width, rngs, bias=False, **_QUIET)  # type: ignore[arg-type]
         self.contract = Linear(self.hidden, config.width, rngs, **_QUIET)  # type: ignore[arg-type]
 
-    def __call__(self, x: Tokens, steering: Steering, rotation: Float[Array, "2 #batch token entry"]) -> Tokens:
-        (x, y), width = steering.modulate(x, self.norm_scale[...], self.precision), x.shape[-1] // self.heads
+    def __call__(self, x: Tokens, conditioning: Conditioning, rotation: Float[Array, "2 #batch token entry"]) -> Tokens:
+        (x, y), width = conditioning.modulate(x, self.norm_scale[...], self.precision), x.shape[-1] // self.heads
         fused = partial(fuse, as_kernel=takes_kernels(self.precision))
         halves = self.expand.operand(y, 2, -1, columns=slice(2 * self.hidden), in_parts=True)
         hidden = fused(_gate, halves, along=-3, parts=-2, sums_rows=False)[..., 0, :]
@@ -107,7 +108,7 @@ class SpaceMixing(Precise):
         query, key, value = (rearrange(part, "... t 1 h w -> (...) t h w") for part in heads)
         mixed = attend(query, key, value, self.precision, width)
         branch = self.output(mixed.reshape(x.shape)) + self.contract(hidden)
-        return x + steering.gate[..., None, :] * branch
+        return x + conditioning.gate[..., None, :] * branch
 
 
 class Block(nnx.Module):
@@ -116,7 +117,12 @@ class Block(nnx.Module):
         self.space = SpaceMixing(config, rngs)
 
     def __call__(
-        self, x: Tokens, time: Steering, space: Steering, rotation: Float[Array, "2 #batch token entry"], first: int = 0
+        self,
+        x: Tokens,
+        time: Conditioning,
+        space: Conditioning,
+        rotation: Float[Array, "2 #batch token entry"],
+        first: int = 0,
     ) -> KeptTokens:
         return self.space(self.time(x, time, first), space.from_frame(first), rotation)
 

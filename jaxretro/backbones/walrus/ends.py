@@ -15,9 +15,9 @@ from jaxretro.backbones.walrus.config import INSIDE_ROW, OPEN_ROW, RESERVED_ROWS
 from jaxretro.backbones.walrus.geometry import KERNELS, Axis
 from jaxretro.backbones.walrus.layout import Layout
 from jaxretro.backbones.walrus.norm import normalise_over_space
+from jaxretro.core.tuning import Precision
 from jaxretro.layers.linear import multiply, uniform
 from jaxretro.layers.patches import overlap_add, overlapping_patches
-from jaxretro.layers.precision import Precision
 
 OUTER, INNER = range(2)
 _OUTER_TAPS, _INNER_TAPS = ((size,) * 3 for size in KERNELS)
@@ -56,7 +56,7 @@ class Decoder(NamedTuple):
         return x + jnp.broadcast_to(self.bias, x.shape)
 
 
-class Ends(nnx.Module):
+class EncoderDecoder(nnx.Module):
     """The encoder and decoder for data of one dimension. Kernels have three axes even so, and are trained with all."""
 
     def __init__(self, config: WalrusConfig, rngs: nnx.Rngs) -> None:

@@ -12,15 +12,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxretro.backbones.walrus import geometry
-from jaxretro.backbones.walrus.blocks import Block, KeptTokens, Steering, Tokens
+from jaxretro.backbones.walrus.blocks import Block, Conditioning, KeptTokens, Tokens
 from jaxretro.backbones.walrus.config import WalrusConfig
-from jaxretro.backbones.walrus.ends import Decoder, Encoder, Ends
+from jaxretro.backbones.walrus.ends import Decoder, Encoder, EncoderDecoder
 from jaxretro.backbones.walrus.layout import Layout
 from jaxretro.core.members import member_keys
+from jaxretro.core.tuning import Tunable
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.modulation import Modulation
 from jaxretro.layers.positions import rotation_table
-from jaxretro.layers.precision import Precise
 from jaxretro.layers.stack import keeps_operands, rematerialised, scan_blocks, stack
 
 
@@ -33,12 +33,12 @@ class Tables(NamedTuple):
     rotation: Float[Array, "block 2 *tokens entry"]
 
 
-class Network(Precise):
+class Network(Tunable):
     def __init__(self, config: WalrusConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.precision = "float32"
         self.input_gain = nnx.Param(jnp.ones(1))
-        self.ends = nnx.Dict({f"in_{axes}d": Ends(config, rngs) for axes in config.dimensions})
+        self.ends = nnx.Dict({f"in_{axes}d": EncoderDecoder(config, rngs) for axes in config.dimensions})
         shape = config.positions
         self.positions = nnx.Param(0.005 * rngs.params.normal((*shape, config.width))) if shape else None
         frequencies = math.pi * jnp.linspace(1, 128, config.width // config.heads // 8)
@@ -60,7 +60,7 @@ class Network(Precise):
         layout, frames = tables.layout, fields.reshape(len(fields), -1, *tables.layout.lengths, fields.shape[-1])
         padded = jax.vmap(geometry.pad, (0, None, 0))(frames, layout.axes, rolls)
         encode = partial(tables.encoder.apply, axes=layout.axes, precision=self.precision)
-        tokens = map_frames(encode, padded.reshape(-1, *padded.shape[2:]))
+        tokens = map_frames(encode, padded.reshape(-1, *padded.shape[2:]), self.limits)
         if self.positions is not None:
             tokens = tokens + self.positions[...].squeeze(layout.missing_slots)[None]
         return tokens.reshape(*fields.shape[:3], -1, self.config.width)
@@ -77,26 +77,24 @@ class Network(Precise):
         """Runs the blocks, and gives the frames from `first` on."""
         time_keep, space_keep = self._draw_paths(drop_keys, *tokens.shape[1:3])
         per_block = (
-            _steering(self.time_noise, embedding, time_keep),
-            _steering(self.space_noise, embedding, space_keep),
+            _conditioning(self.time_noise, embedding, time_keep),
+            _conditioning(self.space_noise, embedding, space_keep),
             _roll_rotation(tables, rolls),
         )
         if self.blocks is not None:
             leading = jax.tree.map(lambda array: array[:-1], per_block)
-            tokens = scan_blocks(
-                lambda x, inputs: inputs[0](x, *inputs[1]), tokens, (self.blocks, leading), self.precision
-            )
+            tokens = scan_blocks(lambda x, inputs: inputs[0](x, *inputs[1]), tokens, (self.blocks, leading), self)
         last, inputs = jax.tree.map(lambda array: array[-1], (self.last_block, per_block))
-        if keeps_operands(self.precision):
+        if keeps_operands(self):
             return last(tokens, *inputs, first)
-        return rematerialised(lambda x, block, inputs: block(x, *inputs, first))(tokens, last, inputs)
+        return rematerialised(lambda x, block, inputs: block(x, *inputs, first), self.limits)(tokens, last, inputs)
 
     def debed(
         self, tables: Tables, tokens: Tokens, rolls: Int[Array, "batch _"]
     ) -> Float[Array, "batch member frame *space channel"]:
         layout = tables.layout
         decode = partial(tables.decoder.apply, axes=layout.axes, precision=self.precision)
-        padded = map_frames(decode, tokens.reshape(-1, *layout.tokens, self.config.width))
+        padded = map_frames(decode, tokens.reshape(-1, *layout.tokens, self.config.width), self.limits)
         padded = padded.reshape(len(tokens), -1, *padded.shape[1:])
         fields = jax.vmap(geometry.crop, (0, None, 0))(padded, layout.axes, rolls)
         return fields.reshape(*tokens.shape[:3], *layout.grid, -1)
@@ -127,11 +125,11 @@ class Network(Precise):
         return draw(time_keys[None]), draw(member_keys(space_keys, members))
 
 
-def _steering(modulation: Modulation, embedding: Array | None, keep: Array) -> Steering:
+def _conditioning(modulation: Modulation, embedding: Array | None, keep: Array) -> Conditioning:
     rows = (1, 1, 1) if embedding is None else embedding.shape[:3]
     parts = modulation(None if embedding is None else embedding.reshape(-1, embedding.shape[-1]))
     scale, shift, gate = parts.swapaxes(0, 1).reshape(3, len(parts), *rows, -1)
-    return Steering(scale, shift, (1 + gate) * keep[..., None])
+    return Conditioning(scale, shift, (1 + gate) * keep[..., None])
 
 
 def _roll_rotation(tables: Tables, rolls: Array | None) -> Float[Array, "block 2 batch token entry"]:

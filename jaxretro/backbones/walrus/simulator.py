@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,12 @@ from jaxretro.backbones.walrus.layout import Layout, read_layout
 from jaxretro.backbones.walrus.network import Network, Tables
 from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_constants, read_scales
 from jaxretro.core.binding import Binding, with_constants
-from jaxretro.core.simulator import Observation, Prediction, Simulator, Tie
+from jaxretro.core.noise import normal_noise
+from jaxretro.core.observation import Observation
+from jaxretro.core.prediction import Prediction
+from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
+from jaxretro.layers.building import initialised
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +53,6 @@ class State(NamedTuple):
 
 
 class Walrus(Simulator):
-    family = "walrus"
-    from_scratch: ClassVar = {"relative": True}
-
     def __init__(self, config: WalrusConfig, binding: Binding, rngs: nnx.Rngs) -> None:
         super().__init__(binding, history_length=config.history, frames_per_call=1, window_length=config.history + 1)
         self.config = config
@@ -62,21 +63,21 @@ class Walrus(Simulator):
         kinds = _kinds(config, data)
         binding = bind_fields(config, data, 1, training=True) if len(kinds) == 1 else Binding()
         config = _with_fields(config, _unknown_fields(config, kinds))
-        return jax.jit(lambda key: cls(config, binding, nnx.Rngs(key)))(key)
+        return initialised(cls, config, binding, key)
 
     def bind(self, trajectory: Trajectory) -> Simulator:
         return Simulator.bind(self if self.binding.channels else self._bound([trajectory], training=False), trajectory)
 
-    def tied(self, tie: Tie) -> "Walrus":
-        sim = super().tied(tie)
-        sim.config = sim.network.config = dataclasses.replace(self.config, history=tie.history_length)
+    def with_binding(self, binding: Binding, history_length: int | None = None) -> Self:
+        sim = super().with_binding(binding, history_length)
+        sim.config = sim.network.config = dataclasses.replace(self.config, history=sim.history_length)
         return sim
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
-        """A mixture of datasets with different fields leaves it a foundation model, tied to none of them."""
+        """A mixture of datasets with different fields leaves it a foundation model, bound to none of them."""
         kinds = _kinds(self.config, data)
         if len(kinds) > 1:
-            sim = self.tied(Tie(Binding(time_stride=self.time_stride), self.history_length))
+            sim = self.with_binding(Binding(time_stride=self.time_stride))
         elif self.binding.matches(data[0]):
             return self
         else:
@@ -89,11 +90,11 @@ class Walrus(Simulator):
                 ends.add_rows(len(unknown), rngs)
         return sim
 
-    def accept(self, config: WalrusConfig) -> WalrusConfig:
+    def reconfigure(self, config: WalrusConfig) -> WalrusConfig:
         bound = ("normalisation", "centred", "relative", "transforms", "datasets") if self.binding.channels else ()
         if changed := [key for key in bound if getattr(config, key) != getattr(self.config, key)]:
             raise InputError(
-                f"this Walrus is tied to its data's fields and scales, so {listing(changed)} cannot change"
+                f"this Walrus is bound to its data's fields and scales, so {listing(changed)} cannot change"
             )
         if config.history == self.config.history:
             return config
@@ -101,26 +102,17 @@ class Walrus(Simulator):
             config, datasets=tuple(dataclasses.replace(each, history=None) for each in config.datasets)
         )
 
-    def idle(self, trajectory: Trajectory) -> tuple[str, ...]:
+    def unused_weights(self, trajectory: Trajectory) -> tuple[str, ...]:
         used = read_layout(self.config, self.binding, trajectory).dimension
         return tuple(f"network.ends.in_{axes}d." for axes in self.config.dimensions if axes != used)
 
     def conditions(self, trajectory: Trajectory) -> Conditions:
         return Conditions(read_layout(self.config, self.binding, trajectory), self.binding.read_constants(trajectory))
 
-    def noise_shape(self, features: int) -> tuple[int, ...]:
-        return (self.history_length, features) if self.config.noise_per_frame else (features,)
-
     def draw_noise(self, key: Key[Array, ""], members: int) -> PyTree:
-        noise = super().draw_noise(key, members)
+        branch, frames = self.noise_config, [self.history_length] * self.config.noise_per_frame
+        noise = None if branch is None else normal_noise(key, members, *frames, branch.features)
         return draws.with_jitter(noise, key, self.config.blocks) if self.config.jitter else noise
-
-    def replace_draws(self, drawn: PyTree, given: PyTree) -> PyTree:
-        return draws.replace_draws(drawn, given, self.history_length)
-
-    def members_in(self, noise: PyTree) -> int:
-        entries = draws.as_entries(noise)
-        return super().members_in(entries["noise"]) if "noise" in entries else 1
 
     def encode(self, history: Observation) -> tuple[Context, State]:
         conditions = jax.tree.map(lambda array: array[None], history.conditions)
@@ -181,10 +173,10 @@ class Walrus(Simulator):
 
     def _bound(self, data: Sequence[Trajectory], training: bool) -> "Walrus":
         binding = bind_fields(self.config, data, self.time_stride, training)
-        if not self.binding.channels:  # one that is tied to other fields has the interval of another system
+        if not self.binding.channels:  # one that is bound to other fields has the interval of another system
             binding = dataclasses.replace(binding, interval=self.binding.interval)
         log_transforms(binding)
-        return self.tied(Tie(binding, find_dataset(self.config, data[0]).history or self.history_length))
+        return self.with_binding(binding, find_dataset(self.config, data[0]).history)
 
     def _context(self, conditions: Conditions) -> Context:
         layout = conditions.layout

@@ -10,7 +10,8 @@ from einops import rearrange
 from jaxtyping import Array, Float
 
 from jaxretro._util.devices import on_cpu
-from jaxretro.layers.precision import Precision, takes_kernels
+from jaxretro.core.tuning import Precision
+from jaxretro.layers.precision import takes_kernels
 
 #: It takes heads whose width is a multiple of this. Zeros change no score.
 HEAD_MULTIPLE = 8

@@ -14,7 +14,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from jaxretro._util.devices import on_cpu
-from jaxretro.core.limits import tracing_with
+from jaxretro._util.tracing import tracing_with
 from jaxretro.layers.rows import TRUE_WIDTH, Tiles, cleared_past
 
 _TILE_VALUES, _VALUES_PER_WARP, _MOST_WARPS, _FEWEST_LANES = 1024, 256, 16, 32

@@ -9,10 +9,10 @@ import numpy as np
 import yaml
 
 import jaxretro
-from jaxretro.backbones import blank
 from jaxretro.backbones.lola import AutoencoderConfig, LabelConfig, Lola, LolaConfig, TransformerConfig
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
+from jaxretro.layers.building import blank
 from jaxretro.training.latents import LatentCache
 from jaxretro.training.objectives import score
 from workloads import FIELDS, SCALARS, Job, Work, in_jax, normal

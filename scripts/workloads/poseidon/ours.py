@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxretro
-from jaxretro.backbones import blank
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters.poseidon import CONFIG, Scot
 from jaxretro.converters.poseidon_keys import poseidon_rows
-from jaxretro.core.simulator import Observation
+from jaxretro.core.observation import Observation
+from jaxretro.layers.building import blank
 from jaxretro.training.objectives import WindowLoss
+from jaxretro.training.windows import Batch
 from workloads import Job, Work, in_jax
 from workloads import poseidon as w
 
@@ -24,12 +25,12 @@ def forward(job: Job) -> Work:
 
 
 def step(job: Job) -> Work:
-    batch = Observation(w.windows(job.sizes, job.sizes.step_batch), None)
+    batch = Batch(Observation(w.windows(job.sizes, job.sizes.step_batch), None))
     return in_jax.training(simulator(job), WindowLoss("crps", job.sizes.step_members), batch)
 
 
 def plain_step(job: Job) -> Work:
-    batch = Observation(w.windows(job.sizes, w.PLAIN_BATCH), None)
+    batch = Batch(Observation(w.windows(job.sizes, w.PLAIN_BATCH), None))
     return in_jax.training(_deterministic(job), WindowLoss("mae", 1), batch)
 
 

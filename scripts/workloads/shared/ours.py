@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxretro
-from jaxretro.backbones import blank
 from jaxretro.backbones.lola import Lola, LolaConfig, TransformerConfig
 from jaxretro.converters import convert as converted
 from jaxretro.core.weights import describe_parameters
+from jaxretro.layers.building import blank
 from jaxretro.training.batches import batches
-from jaxretro.training.windows import Windows
+from jaxretro.training.windows import TrainingWindows
 from workloads import Job, Work, family_module, in_jax
 from workloads import shared as w
 
@@ -60,7 +60,7 @@ def load(job: Job) -> Work:
 def loader(job: Job) -> Work:
     config = LolaConfig(transformer=TransformerConfig(patch=(1, 1, 1)), window=w.LOADER_FRAMES)
     sim = blank(Lola, config, jaxretro.Binding(channels=in_jax.channels()), None)
-    windows = Windows(sim, jaxretro.open_well(job.scratch / "long_trajectories"))
+    windows = TrainingWindows(sim, jaxretro.open_well(job.scratch / "long_trajectories"))
     stream = iter(batches(windows, w.LOADER_BATCH, seed=0, steps=range(10**6)))
 
     def run() -> None:

@@ -21,7 +21,7 @@ def rollout(job: Job) -> Work:
 
 
 def evaluation(job: Job) -> Work:
-    """The CRPS, VRMSE and spread-skill ratio alone. Ours is timed with its other scores and reference rows too."""
+    """The CRPS, VRMSE and spread-skill ratio alone. Ours is timed with its other scores and baselines too."""
     family, given = family_module(job.family, "upstream"), job.sizes.history
     forecast = family.forecaster(job)
     crps = getattr(family, "field_crps", lambda members, truth: in_torch.fair_crps(members[None], truth[None]))

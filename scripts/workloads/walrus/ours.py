@@ -7,13 +7,15 @@ import numpy as np
 import yaml
 
 import jaxretro
-from jaxretro.backbones import blank
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_keys import walrus_rows
-from jaxretro.layers.modulation import NoiseConfig
+from jaxretro.core.noise import NoiseConfig
+from jaxretro.core.observation import observe
+from jaxretro.layers.building import blank
 from jaxretro.training.objectives import WindowLoss
 from jaxretro.training.optimizer import groups_for_data
+from jaxretro.training.windows import Batch
 from workloads import Job, Work, in_jax
 from workloads import walrus as w
 
@@ -68,5 +70,5 @@ def write_original(job: Job, folder: Path) -> None:
 
 def _step(job: Job, blocks: int, batch: int, members: int) -> Work:
     sim, windows = simulator(job, blocks), [in_jax.trajectory(window) for window in w.windows(job.sizes, batch)]
-    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(sim.observe(each, len(each)) for each in windows))
-    return in_jax.training(sim, WindowLoss("crps", members), stacked, groups_for_data(sim, sim, windows[0]))
+    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(observe(sim, each, len(each)) for each in windows))
+    return in_jax.training(sim, WindowLoss("crps", members), Batch(stacked), groups_for_data(sim, sim, windows[0]))
