@@ -124,8 +124,6 @@ class Simulator(Tunable):
         """The simulator that training on `data` starts from. Unlike `bind`, it may add weights, drawn from `key`."""
         return self
 
-    # Not to override
-
     def targets(self, trajectory: Trajectory, start: int, steps: int) -> Float[Array, "steps *space channel"]:
         """The true frames that a forecast of `steps` from `trajectory[:start]` predicts."""
         return true_frames(self.bind(trajectory), trajectory, start, steps)
@@ -136,6 +134,8 @@ class Simulator(Tunable):
         sim.binding, sim.history_length = binding, history_length or self.history_length
         sim.window_length += sim.history_length - self.history_length
         return sim
+
+    # Copies and properties, which no subclass needs to change
 
     def with_interval(self, interval: float | Literal["any"] | None) -> Self:
         """A copy for frames this far apart; or for `any`; or with None, for those that it is next trained on."""

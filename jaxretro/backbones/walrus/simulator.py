@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ class Walrus(Simulator):
     def bind(self, trajectory: Trajectory) -> Simulator:
         return Simulator.bind(self if self.binding.channels else self._bound([trajectory], training=False), trajectory)
 
-    def with_binding(self, binding: Binding, history_length: int | None = None) -> Self:
+    def with_binding(self, binding: Binding, history_length: int | None = None) -> "Walrus":
         sim = super().with_binding(binding, history_length)
         sim.config = sim.network.config = dataclasses.replace(self.config, history=sim.history_length)
         return sim
