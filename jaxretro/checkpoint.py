@@ -15,7 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxretro._util.errors import InputError, listing
-from jaxretro._util.files import require_free, require_place, require_space, staged
+from jaxretro._util.files import claim, require_free, require_space, staged
 from jaxretro._util.partials import contents, sweep
 from jaxretro._util.settings import parse, settings, unparse
 from jaxretro.core.binding import Binding
@@ -123,14 +123,14 @@ def _attributes(sim: Simulator) -> dict[str, str]:
 
 
 def require_writable(path: Path, overwrite: bool) -> list[Path]:
-    """Gives what a new checkpoint would replace."""
-    require_place(path)
+    return claim(path, overwrite, "a checkpoint", _earlier_checkpoint)
+
+
+def _earlier_checkpoint(path: Path) -> list[Path]:
     entries = contents(path) if path.is_dir() else []
     named_as_ours = [entry.name for entry in entries] == [DESCRIPTION, WEIGHTS]
     if not named_as_ours or not (_is_described(path) or (path / WEIGHTS / "_METADATA").exists()):
         require_free(path)
-    elif not overwrite:
-        raise InputError(f"{path} already holds a checkpoint; to replace it, pass --overwrite or overwrite=True")
     return entries
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import DATA, Extrapolator, random_walks, relative_error, seeded
 
-from jaxretro import load, open_well, retrofit, rollout, train
+from jaxretro import InputError, load, open_well, retrofit, rollout, train
 from jaxretro.cli.commands import app
 from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.training.run_folder import read_metrics
@@ -36,6 +36,8 @@ def test_a_half_finished_run_forecasts_and_resumes(commit, name, deterministic, 
     if like:
         config = {"steps": 4, "batch": 2, "save_every": 2, "validate_every": 2, "backbone_rate": 1e-2, "warmup": 0}
         start = with_arrays(like, {key: seeded(key, *x.shape) / 3 for key, x in named_arrays(like).items()})
+        with pytest.raises(InputError, match="given other data"):
+            train(retrofit(start, key=jax.random.key(0)), random_walks(seed=2), config, out=name)
         train(retrofit(start, key=jax.random.key(0)), data, config, validation=random_walks(seed=1), out=name)
     else:
         command = json.loads((tmp_path / "commands.json").read_text())[name]

@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,14 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.partials import ASIDE, READY, contents, scratch_in, sweep
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def claim(path: Path, overwrite: bool, what: str, find_earlier: Callable[[Path], list[Path]]) -> list[Path]:
+    """Gives what a new result would replace. `find_earlier` finds one of its kind, and refuses all else in its way."""
+    require_place(path)
+    if (earlier := find_earlier(path)) and not overwrite:
+        raise InputError(f"{path} already holds {what}; choose another path, or pass --overwrite or overwrite=True")
+    return earlier
 
 
 def require_free(path: Path) -> None:

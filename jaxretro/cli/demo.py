@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxretro._util.composition import compose
 from jaxretro._util.errors import InputError, listing
-from jaxretro._util.settings import merged, override, parse, settings, shipped, shipped_names
+from jaxretro._util.settings import override, parse, settings, shipped_names
 from jaxretro.data.simulation import SimulationConfig, require_room
 from jaxretro.evaluation.job import open_inputs, run_evaluation
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.job import require_buildable
-from jaxretro.training.stages import Stages, claim
+from jaxretro.training.stages import Stages, claim_folder
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,12 @@ def run_demo(out: Path, seed: int, assignments: Sequence[str] = ()) -> Evaluatio
     family = override({"family": "lola"}, assignments)["family"]
     if family not in (families := [name for name in shipped_names("demo") if name != "data"]):
         raise InputError(f"the demo has no family {family!r}; the choices are {listing(families)}")
-    defaults = shipped("demo/data") | shipped(f"demo/{family}")
-    config = parse(DemoConfig, override(merged(defaults, {"family": family, **seeds}), assignments), "demo")
+    defaults = {"extends": ["demo/data", f"demo/{family}"], "family": family, **seeds}
+    config = parse(DemoConfig, compose(defaults, "", assignments), "demo")
     require_buildable(config.family, config.model)  # before the simulation
     if not (out / "data").exists():
         require_room(out, config.data)
-    claim(out / "demo.yaml", config, "a demo with another seed or other settings")
+    claim_folder(out / "demo.yaml", config, "a demo with another seed or other settings")
 
     stages = Stages("kolmogorov", out / "data", config.data, validated=True)
     base = stages.from_scratch(out / "base", config.family, config.model, config.base)

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxretro._util.errors import InputError
 from jaxretro.core.members import for_each_member
 from jaxretro.core.observation import Encoded, Observation, window_latents
-from jaxretro.core.purity import purely
+from jaxretro.core.purity import purely, require_shape
 
 if TYPE_CHECKING:
     from jaxretro.core.simulator import Simulator
@@ -49,11 +48,11 @@ def predict_with(
         if not sim._advances_in_latents:
             fields = jax.vmap(purely(sim, "decode"), (None, 0))(context, forecast)
             forecast = jax.vmap(purely(sim, "to_latent"))(fields)
-        if forecast.shape[1:] != target.shape:
-            raise InputError(
-                f"advance must give frames of shape {(members, *target.shape)} (member, frame, ...) to fill a "
-                f"window of {latents.shape[1]} after a history of {known}; got {forecast.shape}"
-            )
+        require_shape(
+            forecast,
+            (members, *target.shape),
+            f"advance must give frames of shape (member, frame, ...) that fill a window after a history of {known}",
+        )
         scale, factor = sim.loss_units(context, state)
         scale = jnp.broadcast_to(scale, target.shape)
         weights = jnp.array(sim.loss_weights(context, target), jnp.float32, ndmin=target.ndim)

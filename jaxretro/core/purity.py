@@ -8,6 +8,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import chex
 import jax
 import numpy as np
 from flax import nnx
@@ -54,6 +55,17 @@ def purely(module: "Simulator", method: str) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def require_shape(array: Any, shape: tuple[Any, ...], message: str) -> None:
+    """For what a simulator's method gives. Swapped axes would otherwise broadcast without complaint."""
+    chex.assert_shape(
+        array,
+        shape,
+        custom_message=f"{message}: expected {shape}, got {np.shape(array)}".replace("Ellipsis", "..."),
+        include_default_message=False,
+        exception_type=InputError,
+    )
 
 
 def _is_exact(sim: "Simulator") -> bool:

@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 
 from jaxretro._util.errors import InputError
-from jaxretro._util.files import require_place, staged
+from jaxretro._util.files import claim, staged
 from jaxretro.evaluation import figures
 from jaxretro.evaluation.pictures import draw_field
 from jaxretro.evaluation.results import Breakdown, Evaluation
@@ -35,16 +35,17 @@ _OTHER_FILES = ("scores.nc", "method.json", "report.html")
 
 
 def require_writable(folder: Path, overwrite: bool) -> list[Path]:
-    """Gives what a new report would replace. The folder may hold other files, but none under a report's names."""
-    require_place(folder)
+    return claim(folder, overwrite, "a report", _earlier_report)
+
+
+def _earlier_report(folder: Path) -> list[Path]:
+    """The folder may hold other files, but none under a report's names."""
     if folder.is_file():
         raise InputError(f"{folder} is a file, and a report is a folder")
     earlier = [folder / name for name in (*_TABLES, *_OTHER_FILES) if os.path.lexists(folder / name)]
     is_report = _is_our_table(folder / "summary.csv")
     if others := [file for file in earlier if not is_report or (file.name in _TABLES and not _is_our_table(file))]:
         raise InputError(f"{others[0]} is no part of a report, which would replace it; choose another folder")
-    if earlier and not overwrite:
-        raise InputError(f"{folder} already holds a report; choose another folder, or pass --overwrite")
     return earlier
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxretro._util.devices import local_devices
 from jaxretro._util.errors import InputError
-from jaxretro._util.files import Hdf5Target, require_place, require_space, staged
+from jaxretro._util.files import Hdf5Target, claim, require_space, staged
 from jaxretro._util.memory import Fit
 from jaxretro._util.progress import progress_bar
 from jaxretro.core.simulator import Simulator
@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 
 
 def require_writable(path: Path, overwrite: bool) -> list[Path]:
-    """Gives what a new forecast would replace."""
-    require_place(path)
+    return claim(path, overwrite, "a forecast", _earlier_forecast)
+
+
+def _earlier_forecast(path: Path) -> list[Path]:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the file to write")
     if not path.exists():
         return []
     if not _is_forecast(path):
         raise InputError(f"{path} already exists, and is no forecast, so it is never replaced; choose another path")
-    if not overwrite:
-        raise InputError(f"{path} already exists; choose another path, or pass --overwrite")
     return [path.resolve()]
 
 

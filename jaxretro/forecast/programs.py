@@ -19,9 +19,9 @@ from jaxretro._util.memory import Program, bytes_per_device
 from jaxretro.core.family import nearest_family
 from jaxretro.core.members import MEMBERS, for_each_member, join_chunks, largest_divisor, map_members
 from jaxretro.core.observation import Observation
-from jaxretro.core.purity import purely
+from jaxretro.core.purity import purely, require_shape
 from jaxretro.core.simulator import Simulator
-from jaxretro.layers.accelerated.hoisting import hoisted
+from jaxretro.forecast.hoisting import hoisted
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.precision import cast_kernels, takes_kernels
 
@@ -206,7 +206,9 @@ def _advance(
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)
         if noise is not None:
             draws = nearest_family(sim).replace_draws(sim, draws, jax.tree.map(lambda given: given[call], noise))
-        return purely(sim, "advance")(context, state, draws)
+        state, frames = purely(sim, "advance")(context, state, draws)
+        require_shape(frames, (members, sim.frames_per_call, ...), "advance must give (member, frame, ...)")
+        return state, frames
 
     calls = first_call + jnp.arange(count_calls(sim, steps))
     turn = hoisted(advance, state, calls[0]) if takes_kernels(sim.precision) else advance
@@ -216,4 +218,5 @@ def _advance(
     latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
     latents = rearrange(latents, "member frame ... -> (member frame) ...")
     frames = map_frames(partial(purely(sim, "decode"), context), latents, sim.limits)
+    require_shape(frames, (len(latents), ..., len(sim.names)), "decode must give (frame, *space, channel)")
     return state, rearrange(frames, "(member frame) ... -> member frame ...", member=members)

@@ -12,18 +12,16 @@ from jaxtyping import Array, Float
 
 from jaxretro._util.devices import on_cpu
 from jaxretro.core.tuning import Precision
-from jaxretro.layers.accelerated import cudnn
-from jaxretro.layers.accelerated.checks import trusted
 from jaxretro.layers.chunks import map_chunks
 from jaxretro.layers.linear import MATMUL
-from jaxretro.layers.precision import lax_precision
+from jaxretro.layers.precision import lax_precision, takes_kernels
 from jaxretro.layers.rows import row_sum, row_width
 
 # Scores held at once without the fused kernel. On a CPU they should stay in the cache.
 _CPU_SCORES = 3 * 2**20
 _GPU_SCORES = 2**28
-_TRIAL_SCORES = 2**26
 _CPU_VALUES = 2**19
+_WIDEST_FOR_CUDNN = 128
 
 
 def attend(
@@ -36,9 +34,6 @@ def attend(
     """Heads may come with zeros past their `width`."""
     width = width or query.shape[-1]
 
-    def fused(query: Array, key: Array, value: Array) -> Array:
-        return cudnn.attend(query, key, value, 1 / math.sqrt(width))[..., :width]
-
     def plain(*arrays: Array) -> Array:
         heads = [rearrange(x.astype(jnp.float32), "b t h w -> (b h) t w") for x in arrays]
         most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // (query.shape[1] * key.shape[1])
@@ -46,8 +41,14 @@ def attend(
         mixed = map_chunks(attention, heads[0] / math.sqrt(width), *heads[1:], most=most)
         return checkpoint_name(rearrange(mixed[..., :width], "(b h) t w -> b t h w", b=len(arrays[0])), MATMUL)
 
-    takes_cudnn = cudnn.applies(precision, key.shape[1], width) and _trusted(fused, plain, query, key, value)
-    return (fused if takes_cudnn else plain)(query, key, value)
+    if not _takes_cudnn(precision, key.shape[1], width):
+        return plain(query, key, value)
+    from jaxretro.layers.accelerated import cudnn
+
+    def fused(query: Array, key: Array, value: Array) -> Array:
+        return cudnn.attend(query, key, value, 1 / math.sqrt(width))[..., :width]
+
+    return (fused if cudnn.is_trusted(fused, plain, query, key, value) else plain)(query, key, value)
 
 
 def attend_with_bias(
@@ -60,33 +61,24 @@ def attend_with_bias(
     """With unscaled scores. These stay in float32 at any precision: at up to 100, bfloat16 would be off by tenths."""
     _, tokens, _, width = query.shape
 
-    def fused(*arrays: Array) -> Array:
-        return cudnn.attend_with_bias(*arrays)[..., :width]
-
     def plain(query: Array, key: Array, value: Array, bias: Array) -> Array:
         heads = [x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value)]
         most = (_CPU_SCORES if on_cpu() else _GPU_SCORES) // bias.size
         mixed = map_chunks(partial(_attend_heads, precision=precision, bias=bias), *heads, most=most)
         return checkpoint_name(mixed, MATMUL).swapaxes(1, 2)
 
-    applies = cudnn.applies(precision, tokens, width) and tokens % 2 == 0  # it takes a bias at even lengths only
-    return (fused if applies and _trusted(fused, plain, query, key, value, bias) else plain)(query, key, value, bias)
+    if not _takes_cudnn(precision, tokens, width) or tokens % 2:  # it takes a bias at even lengths only
+        return plain(query, key, value, bias)
+    from jaxretro.layers.accelerated import cudnn
+
+    def fused(*arrays: Array) -> Array:
+        return cudnn.attend_with_bias(*arrays)[..., :width]
+
+    return (fused if cudnn.is_trusted(fused, plain, query, key, value, bias) else plain)(query, key, value, bias)
 
 
-def _trusted(
-    fused: Callable[..., Array], plain: Callable[..., Array], query: Array, key: Array, value: Array, *bias: Array
-) -> bool:
-    batch, tokens, heads, width = query.shape
-    batch = min(max(_TRIAL_SCORES // (heads * tokens * key.shape[1]), 1), batch)
-    shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), jnp.bfloat16) for x in (query, key, value)]
-    shapes += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bias]
-
-    def on_random_arrays(path: Callable[..., Array]) -> Callable[..., list[Array]]:
-        # With a bias, scores are unscaled. Random ones would be so large that only one key had any weight.
-        return lambda query, *others: [path(query / 8 if bias else query, *others)]
-
-    name = f"cuDNN's attention {'with a bias ' * len(bias)}over {tokens} tokens of width {width}"
-    return trusted(name, on_random_arrays(fused), on_random_arrays(plain), shapes)
+def _takes_cudnn(precision: Precision, tokens: int, width: int) -> bool:
+    return takes_kernels(precision) and tokens > 1 and width <= _WIDEST_FOR_CUDNN and not on_cpu()
 
 
 def _attend_heads(query: Array, key: Array, value: Array, precision: Precision, bias: Array | None = None) -> Array:

@@ -5,24 +5,15 @@ XLA gives a GPU several kernels for a norm or a gate, and many for its gradient,
 """
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
-from jaxretro.layers.accelerated.checks import trusted
-from jaxretro.layers.rows import Tiles
-
-if TYPE_CHECKING:
-    from jaxretro.layers.accelerated.tiles import Tiling
-
-_TRIAL_VALUES = 2**24
+from jaxretro.layers.rows import Tiles, on_whole_arrays
 
 
 @jax.tree_util.register_dataclass
@@ -78,42 +69,17 @@ def fuse(
         multiples[:] = [each.multiple if isinstance(each, Narrow) else None for each in results]
         return [jax.tree.leaves(each.values if isinstance(each, Narrow) else each) for each in results]
 
-    def by_kernel(*whole: Array) -> list[Array]:
-        from jaxretro.layers.accelerated.tiles import Tiling  # it imports Pallas, which a CPU does without
-
-        # A leading axis of one stands in for `parts` where there is none.
-        arrays, axis = [x[None] for x in whole], parts or -rank - 1
-        program = jax.make_jaxpr(partial(_whole, flat, axis))(arrays).jaxpr
-        outputs = [_output(var, program.invars, each) for var, each in zip(program.outvars, multiples, strict=True)]
-        shape = _one_part(arrays[0].shape, axis)
-        widest = max(each.shape[-1] for each in outputs if not isinstance(each, int))
-        # A kernel would not fail on either, but go out of bounds.
-        assert np.broadcast_shapes(shape, *(_one_part(x.shape, axis) for x in arrays)) == shape
-        assert sums_rows or widest == shape[-1]
-        tiling = Tiling.of(shape, axis, along, widest if sums_rows else None, sum(x.shape[axis] for x in arrays))
-        return [x[0] for x in _kernel(flat, outputs, tiling, name)(arrays)]
-
-    def plain(*arrays: Array) -> list[Array]:
-        return _whole(flat, parts, arrays)
-
+    path = partial(on_whole_arrays, flat, parts)
     if as_kernel:
+        from jaxretro.layers.accelerated import checks, kernels
+
         name = getattr(function, "func", function).__name__.strip("_<>")
         pieces = sum(x.shape[parts] for x in arrays) if parts else len(arrays)
         label = f"the kernel {name} for {pieces} arrays of width {arrays[0].shape[-1]}"
-        as_kernel = trusted(label, by_kernel, plain, _trial_shapes(arrays, parts))
-    results = (by_kernel if as_kernel else plain)(*arrays)
+        kernel = partial(kernels.by_kernel, flat, multiples, along=along, parts=parts, sums_rows=sums_rows, name=name)
+        path = kernel if checks.trusted(label, kernel, path, kernels.trial_shapes(arrays, parts)) else path
+    results = path(*arrays)
     return tuple(results) if len(results) > 1 else results[0]
-
-
-def _trial_shapes(arrays: Sequence[Array], parts: int | None) -> list[jax.ShapeDtypeStruct]:
-    """With leading axes cut short, so that trying a kernel takes little memory."""
-    most = list(arrays[0].shape)
-    for axis in range(-len(most), -1):
-        if axis != parts:
-            most[axis] = min(max(_TRIAL_VALUES * most[axis] // math.prod(most), 1), most[axis])
-    if parts:
-        most[parts] = max(x.shape[parts] for x in arrays)
-    return [jax.ShapeDtypeStruct(tuple(map(min, x.shape, most)), x.dtype) for x in arrays]
 
 
 def _is_operand(node: object) -> bool:
@@ -125,56 +91,3 @@ def _argument(operand: Operand) -> Array | list[Array]:
     biases = operand.bias or [None]
     parts = [Operand(x, biases[index % len(biases)]).total() for index, x in enumerate(operand.values)]
     return parts if operand.in_parts else parts[0]
-
-
-def _whole(flat: Callable[[Tiles], Tiles], parts: int | None, arrays: Sequence[Array]) -> list[Array]:
-    tiles = [[x] if parts is None or x.shape[parts] == 1 else jnp.split(x, x.shape[parts], parts) for x in arrays]
-    return [each[0] if len(each) == 1 else jnp.concatenate(each, parts) for each in flat(tiles)]
-
-
-def _one_part(shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
-    return (*shape[:parts], 1, *shape[parts + 1 :])
-
-
-def _output(result: Any, inputs: list[Any], multiple: int | None) -> jax.ShapeDtypeStruct | int:
-    """How a kernel stores a result, or the number of the input that it is."""
-    *leading, width = result.aval.shape
-    if multiple is not None:
-        return jax.ShapeDtypeStruct((*leading, width + -width % multiple), jnp.bfloat16)
-    return inputs.index(result) if result in inputs else jax.ShapeDtypeStruct(result.aval.shape, result.aval.dtype)
-
-
-def _kernel(
-    flat: Callable[[Tiles], Tiles], outputs: list[jax.ShapeDtypeStruct | int], tiling: "Tiling", name: str
-) -> Callable[[list[Array]], list[Array]]:
-    """It saves only its inputs. Its gradient's kernel redoes the function in registers."""
-    stored = {index: each for index, each in enumerate(outputs) if not isinstance(each, int)}
-
-    def chosen(indices: Sequence[int], tiles: Tiles) -> Tiles:
-        results = flat(tiles)
-        return [results[index] for index in indices]
-
-    def compute(arrays: list[Array]) -> list[Array]:
-        computed = iter(tiling.run(partial(chosen, list(stored)), arrays, list(stored.values()), name))
-        return [arrays[each] if isinstance(each, int) else next(computed) for each in outputs]
-
-    def forward(primals: list[Any]) -> tuple[list[Array], Any]:
-        arrays = [x.value for x in primals]
-        return compute(arrays), (arrays, {index: x.value for index, x in enumerate(primals) if x.perturbed})
-
-    def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Array | None]]:
-        (arrays, wanted), live = saved, {at: x for at, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
-
-        def pull_back(tiles: Tiles) -> Tiles:
-            def of_wanted(*varied: list[Array]) -> Tiles:
-                inputs = dict(enumerate(tiles[: len(arrays)])) | dict(zip(wanted, varied, strict=True))
-                return chosen(list(live), list(inputs.values()))
-
-            return list(jax.vjp(of_wanted, *(tiles[index] for index in wanted))[1](tiles[len(arrays) :]))
-
-        pulled = tiling.run(pull_back, [*arrays, *live.values()], list(wanted.values()), f"{name}_gradient")
-        return (list(map(dict(zip(wanted, pulled, strict=True)).get, range(len(arrays)))),)
-
-    kernel = jax.custom_vjp(compute)
-    kernel.defvjp(forward, backward, symbolic_zeros=True)
-    return kernel

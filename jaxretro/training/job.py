@@ -10,6 +10,7 @@ import jax
 import psutil
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from jaxretro._util.composition import compose
 from jaxretro._util.errors import InputError, MemoryLimitError, listing
 from jaxretro._util.memory import bytes_per_device
 from jaxretro._util.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
@@ -23,7 +24,6 @@ from jaxretro.core.weights import shapes_of
 from jaxretro.data.well import find_splits, open_well
 from jaxretro.layers.building import as_denoiser, blank, configure
 from jaxretro.layers.modulation import blank_branch, retrofit
-from jaxretro.training.composition import compose
 from jaxretro.training.config import TrainConfig, matched_finetuning
 from jaxretro.training.estimate import Estimate, estimate
 from jaxretro.training.loop import train

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from jaxretro.core.members import MEMBERS, join_chunks, map_members, member_shards
 from jaxretro.core.prediction import Prediction
-from jaxretro.core.purity import purely
+from jaxretro.core.purity import purely, require_shape
 from jaxretro.core.simulator import Simulator
 from jaxretro.scores.crps import almost_fair_crps
 from jaxretro.scores.modes import to_modes
@@ -86,7 +86,10 @@ class WindowLoss:
             if batch.unrolled:
                 return predict_unrolled(sim, window, noise_keys, members)
             noise = jax.vmap(lambda key: sim.draw_noise(key, members))(noise_keys)
-            return purely(sim, "predict")(window, noise, other_keys, self.training)
+            prediction = purely(sim, "predict")(window, noise, other_keys, self.training)
+            shape = members, len(keys), *prediction.target.shape[1:]
+            require_shape(prediction.forecast, shape, "predict must give a forecast of (member, batch, time, ...)")
+            return prediction
 
         chunks = map_members(predict, self.members // member_shards(), None, sim.limits.member_chunk)
         forecast = join_chunks(chunks.forecast)

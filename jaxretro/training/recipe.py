@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxretro._util.composition import compose
 from jaxretro._util.errors import InputError
 from jaxretro._util.settings import merged, override, parse, unparse
 from jaxretro.checkpoint import load_on_host
@@ -11,7 +12,6 @@ from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.layers.building import configure
 from jaxretro.layers.modulation import default_blocks
-from jaxretro.training.composition import compose
 from jaxretro.training.config import at_equal_compute
 from jaxretro.training.estimate import Estimate
 from jaxretro.training.job import ModelConfig, open_splits, train_or_estimate, with_noise

@@ -24,6 +24,7 @@ from jaxretro.core.family import family_of
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays, checksum, named_arrays, parameter_groups
+from jaxretro.training import earlier_runs
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig
 from jaxretro.training.data_checksums import checksum_data
 from jaxretro.training.hosts import decided_by_first, is_first
@@ -38,7 +39,6 @@ _LOCK = ".lock"
 _OTHER_START = "it started from another checkpoint"
 _OTHER = {
     "start_checksum": _OTHER_START,
-    "data_checksum": "it was given other data",
     "train_checksum": "it was given other data",
     "validation_checksum": "it was validated on other data",
 }
@@ -47,8 +47,6 @@ _FREE_SETTINGS = {*MEMORY_SETTINGS, "memory_gb", "cache"}
 _FREE_SETTINGS |= {"checkpoint", "autoencoder", "data", "keep", "save_every", "tensorboard", "wandb"}
 _FREE_SETTINGS |= {"validate_every", "unreadable_frames"}
 _FREE_SETTINGS |= {"rollout_every", "rollout_trajectories", "rollout_steps", "rollout_members"}
-# What runs did before a setting existed.
-_UNRECORDED = unparse(TrainConfig(augment="none"))
 
 
 class Snapshot(NamedTuple):
@@ -76,8 +74,7 @@ class RunFolder:
     ) -> None:
         self.path, self.config, self.start = path, config, adapted
         self._brought_scales = bool(given.binding.channels)
-        checksums = {"start_checksum": _checksum_weights(given), "data_checksum": _checksum_data(data)}
-        self.record = unparse(config) | checksums
+        self.record = unparse(config) | {"start_checksum": _checksum_weights(given)}
         self._splits = {"train": data} | ({"validation": validation} if validation else {})
         #: Of the latest checkpoint, which may still be being written.
         self.step = 0
@@ -209,14 +206,15 @@ class RunFolder:
             for key, value in ({"validation_checksum": None} | self.record).items()
             if key not in free and stored.get(key, value) != value
         ]
+        if earlier_runs.had_other_data(stored, self._splits["train"]):
+            differences.append(_OTHER["train_checksum"])
         if differences:
             raise self._another_run("; ".join(dict.fromkeys(differences)))
 
     def load_latest(self) -> Simulator:
         sim = checkpoint.load_on_host(self.latest, like=None if family_of(self.start) else self.start)
         start = self.start.with_precision(sim.precision)
-        if sim.binding.interval is None:  # the run began before checkpoints kept it
-            sim.binding = dataclasses.replace(sim.binding, interval=start.binding.interval)
+        sim.binding = earlier_runs.with_interval(sim.binding, start.binding)
         if not self._brought_scales:  # the run took them from the data when it began, and goes on with those
             start.binding = dataclasses.replace(sim.binding, time_stride=start.time_stride)
         other_encoder = self.record.get("autoencoder") and _checksum_frozen(sim) != _checksum_frozen(start)
@@ -230,7 +228,7 @@ class RunFolder:
 
 def read_record(run: Path) -> dict[str, Any]:
     """A run's settings and checksums; empty for a folder that has none."""
-    return _UNRECORDED | read_yaml(run / "config.yaml") if (run / "config.yaml").is_file() else {}
+    return earlier_runs.with_later_settings(read_yaml(path)) if (path := run / "config.yaml").is_file() else {}
 
 
 def read_metrics(run: Path, steps: int) -> list[Line]:
@@ -261,9 +259,3 @@ def _checksum_weights(sim: Simulator) -> str:
 def _checksum_frozen(sim: Simulator) -> str:
     groups = parameter_groups(sim)
     return checksum(array for name, array in named_arrays(sim).items() if groups.get(name) == "frozen")
-
-
-def _checksum_data(data: Sequence[Trajectory]) -> str:
-    """Of the trajectories' shapes and two frames: all that the runs of release 0.4 and before know of their data."""
-    shapes = np.array([length for trajectory in data for length in trajectory.shape], np.int64)
-    return checksum([shapes, data[0][-1:].fields, data[-1][-1:].fields])

@@ -65,7 +65,7 @@ class Stages:
             return train(sim, self.data, config, validation=self.validation, out=run)
 
 
-def claim(record: Path, config: Any, otherwise: str) -> None:
+def claim_folder(record: Path, config: Any, otherwise: str) -> None:
     """Writes the settings into a free folder, or checks them against those there."""
     if not record.exists():
         require_free(record.parent)

@@ -8,16 +8,16 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from jaxretro._util.composition import compose, read_recipe
 from jaxretro._util.errors import MOST_MEMBERS, InputError, listing
-from jaxretro._util.settings import merged, override, parse, read_yaml, settings, shipped, unparse
+from jaxretro._util.settings import merged, parse, settings, unparse
 from jaxretro.core.family import find_family
 from jaxretro.core.noise import DiffusionConfig
 from jaxretro.data.simulation import SimulationConfig
 from jaxretro.evaluation.results import FREE_BASELINES
-from jaxretro.training.composition import read_recipe
 from jaxretro.training.config import TrainConfig, at_equal_compute, require_trainable_ensemble
 
-_CONFIGS = Path(__file__).parent / "configs"
+_CONFIGS = Path(__file__).resolve().parent / "configs"
 SEEDS = (0, 1, 2)
 BASE, FINETUNED, PAPER, OURS, DIFFUSION = "base", "finetuned", "paper", "ours", "diffusion"
 
@@ -92,13 +92,14 @@ def choose_cells(
 
 
 def cell_config(cell: Cell, assignments: Sequence[str] = ()) -> CellConfig:
-    values = shipped(f"demo/{cell.family}")
-    for layer in ("shared", f"families/{cell.family}", f"systems/{cell.system}"):
-        values = merged(values, read_yaml(_CONFIGS / f"{layer}.yaml"))
+    layers = [
+        str(_CONFIGS / f"{name}.yaml") for name in ("shared", f"families/{cell.family}", f"systems/{cell.system}")
+    ]
+    values = compose({"extends": [f"demo/{cell.family}", *layers]}, "")
     augment = {"augment": values.pop("augment")}
     own = {"base": augment | {"seed": 2 * cell.seed}, "retrofit": augment | {"seed": 2 * cell.seed + 1}}
     values = merged(values, own | ({"autoencoder": {"train": augment}} if "autoencoder" in values else {}))
-    config = parse(CellConfig, override(values, assignments), f"the study's {cell.family}")
+    config = parse(CellConfig, compose(values, "", assignments), f"the study's {cell.family}")
 
     # Bad settings are refused now, and not after the stages before them.
     if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *FREE_BASELINES)]:

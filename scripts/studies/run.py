@@ -11,7 +11,7 @@ from jaxretro.data.well import open_well
 from jaxretro.evaluation.scoring import evaluate
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.job import require_buildable
-from jaxretro.training.stages import Stages, claim, timed
+from jaxretro.training.stages import Stages, claim_folder, timed
 from studies.cells import BASE, DIFFUSION, FINETUNED, Cell, CellConfig, cell_config
 from studies.scores import read_scores, write_scores
 from studies.table import write_table
@@ -46,7 +46,7 @@ def _train(out: Path, cell: Cell, config: CellConfig, names: Sequence[str]) -> d
     shared, folder = out / cell.system, cell.folder(out)
     if not (shared / "data").exists():
         require_room(shared, config.data)
-    claim(shared / "data.yaml", config.data, "data with other settings")
+    claim_folder(shared / "data.yaml", config.data, "data with other settings")
     stages = Stages(cell.system, shared / "data", config.data, validated=False)
 
     def cached(train: TrainConfig) -> TrainConfig:

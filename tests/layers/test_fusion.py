@@ -18,7 +18,7 @@ from jaxretro.backbones.walrus import WalrusConfig
 from jaxretro.backbones.walrus import blocks as walrus
 from jaxretro.core.tuning import set_precision
 from jaxretro.core.weights import shapes_built_by
-from jaxretro.layers.accelerated.hoisting import hoisted
+from jaxretro.forecast.hoisting import hoisted
 from jaxretro.layers.attention import attend_with_bias
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.norms import standardise

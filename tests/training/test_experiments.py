@@ -7,8 +7,8 @@ from full_size import EULER, MIXTURE, RB, SHEAR, TRL, VI, configured, prepared
 from helpers import DATA
 
 from jaxretro import InputError
+from jaxretro._util.composition import config_names
 from jaxretro.core.weights import count_parameters
-from jaxretro.training.composition import config_names
 from jaxretro.training.job import job_config
 from jaxretro.training.plan import make_plan
 

@@ -14,13 +14,13 @@ from jaxtyping import Array, Float, Int
 from jaxretro.backbones.walrus.config import WalrusConfig
 from jaxretro.backbones.walrus.norm import inverse_norm
 from jaxretro.core.tuning import Precision, Tunable
-from jaxretro.layers.accelerated.cudnn import HEAD_MULTIPLE
 from jaxretro.layers.attention import attend, attend_briefly, attend_to_each
 from jaxretro.layers.fusion import Narrow, Operand, fuse
 from jaxretro.layers.linear import Linear
 from jaxretro.layers.norms import LayerNorm
 from jaxretro.layers.positions import rotate
 from jaxretro.layers.precision import takes_kernels
+from jaxretro.layers.rows import HEAD_MULTIPLE
 
 Tokens = Float[Array, "batch member frame token width"]
 KeptTokens = Float[Array, "batch member kept token width"]

@@ -9,17 +9,10 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from jaxretro._util.devices import on_cpu
-from jaxretro.core.tuning import Precision
-from jaxretro.layers.precision import takes_kernels
+from jaxretro.layers.accelerated.checks import trusted
+from jaxretro.layers.rows import HEAD_MULTIPLE
 
-#: It takes heads whose width is a multiple of this. Zeros change no score.
-HEAD_MULTIPLE = 8
-_WIDEST = 128
-
-
-def applies(precision: Precision, tokens: int, width: int) -> bool:
-    return takes_kernels(precision) and tokens > 1 and width <= _WIDEST and not on_cpu()
+_TRIAL_SCORES = 2**26
 
 
 def attend(
@@ -100,3 +93,19 @@ def _mappable(kernel: Callable[..., Array]) -> Callable[..., Array]:
 @_mappable
 def _biased(query: Array, key: Array, value: Array, bias: Array) -> Array:
     return jax.nn.dot_product_attention(query, key, value, bias.swapaxes(1, 2), scale=1.0, implementation="cudnn")
+
+
+def is_trusted(
+    fused: Callable[..., Array], plain: Callable[..., Array], query: Array, key: Array, value: Array, *bias: Array
+) -> bool:
+    batch, tokens, heads, width = query.shape
+    batch = min(max(_TRIAL_SCORES // (heads * tokens * key.shape[1]), 1), batch)
+    shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), jnp.bfloat16) for x in (query, key, value)]
+    shapes += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bias]
+
+    def on_random_arrays(path: Callable[..., Array]) -> Callable[..., list[Array]]:
+        # With a bias, scores are unscaled. Random ones would be so large that only one key had any weight.
+        return lambda query, *others: [path(query / 8 if bias else query, *others)]
+
+    name = f"cuDNN's attention {'with a bias ' * len(bias)}over {tokens} tokens of width {width}"
+    return trusted(name, on_random_arrays(fused), on_random_arrays(plain), shapes)

@@ -29,7 +29,7 @@ def compose(
     if isinstance(source, str):
         defaults = _read(source, Path(), dataset, depth=0)
     else:
-        defaults = _layered(dict(source), "the family's defaults", None, dataset, depth=0)
+        defaults = _layered(dict(source), "the defaults", None, dataset, depth=0)
     if recipe is not None:
         defaults = merged(defaults, read_recipe(recipe, dataset))
     values = override(defaults, assignments)
@@ -50,11 +50,11 @@ def _read(source: str, folder: Path | None, dataset: str, depth: int) -> dict[st
     if depth > _MOST_NESTED:
         raise InputError(f"{source} extends itself")
     # What is shipped extends only what is shipped, whatever files lie about.
-    if folder is not None and (path := folder / source).is_file():
+    if (folder is not None or Path(source).is_absolute()) and (path := (folder or Path()) / source).is_file():
         own, folder = read_yaml(path), path.parent
     else:
         names = [name for name in (f"train/{source}", source) if name in shipped_names("")]
-        if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "recipes", "parts"):
+        if not names or names[0].split("/")[0] not in ("train", "paper", "retrofit", "recipes", "parts", "demo"):
             raise InputError(f"{source} is neither a file nor a shipped config: {listing(config_names(), 99)}")
         own, folder = shipped(names[0]), None
     return _layered(own, source, folder, dataset, depth)
