@@ -3,40 +3,72 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxretro import checkpoint
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.extras import import_extra
-from jaxretro._util.files import require_free, require_place, require_space, staged
+from jaxretro._util.files import claim, require_free, require_space, staged
 from jaxretro._util.partials import contents
 from jaxretro._util.settings import unparse, write_yaml
-from jaxretro.converters.lola_export import plan_autoencoder, plan_lola
-from jaxretro.converters.plan import Plan
-from jaxretro.converters.poseidon_export import lost_with_the_noise, plan_poseidon
 from jaxretro.converters.record import RECORD, Record, read_record
-from jaxretro.converters.table import as_state_dict
+from jaxretro.converters.table import Row, as_state_dict
 from jaxretro.converters.torch_writer import write_state_dict
-from jaxretro.converters.walrus_export import plan_walrus
-from jaxretro.core.family import family_of
+from jaxretro.core.binding import Binding
+from jaxretro.core.family import family_of, find_family
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.weights import Arrays, named_arrays
 from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
 
-# Each takes the simulator, of which it reads no weights, and the folder's final path.
-_PLANNERS: dict[str | None, Callable[[Any, Path], Plan]] = {
-    "lola": plan_lola,
-    "lola_autoencoder": plan_autoencoder,
-    "lola_diffusion": plan_lola,
-    "poseidon": plan_poseidon,
-    "walrus": plan_walrus,
-}
+
+class WeightFile(NamedTuple):
+    """A PyTorch or safetensors file of an export.
+
+    Attributes:
+        table: where each of its tensors comes from.
+        nested_under: the keys under which a PyTorch file keeps them.
+        prepare: turns our arrays into those that the table names, where upstream holds the model in another form.
+    """
+
+    table: Sequence[Row]
+    nested_under: tuple[str, ...] = ()
+    prepare: Callable[[Arrays], Arrays] = dict
+
+
+@dataclass
+class ExportPlan:
+    """What a family's exporter gives for `(sim, out)`. It reads no weights, so refusals come before any reading.
+
+    Attributes:
+        weights: the weight files, by their paths within `out`.
+        configs: likewise, the contents of YAML and JSON files.
+        links: likewise, the targets of links to folders.
+        model: settings of ours that the configs lack, which `jaxretro.json` then keeps.
+        binding: the fields and scales, if the same holds for them.
+        differences: how upstream's code would compute something else.
+        lost_with_noise: further differences, which count only if a noise branch was left out.
+        arguments: what upstream takes with each call, and so the user has to pass.
+    """
+
+    weights: dict[str, WeightFile]
+    configs: dict[str, dict[str, Any]]
+    links: dict[str, str] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    binding: Binding | None = None
+    differences: list[str] = field(default_factory=list)
+    lost_with_noise: list[str] = field(default_factory=list)
+    arguments: str | None = None
+
+
+Exporter = Callable[[Any, Path], ExportPlan]
 
 
 def export(
@@ -57,13 +89,12 @@ def export(
         overwrite: replace an earlier export, and nothing else.
     """
     out = Path(out)
-    earlier = _require_writable(out, overwrite)
-    sim, read_arrays = _open(source)
-    lost = lost_with_the_noise(sim) if without_noise else []
-    if without_noise:
-        sim = _backbone(sim)
-    plan = _PLANNERS[family_of(sim)](sim, out.resolve())
-    plan.differences.extend(lost)
+    earlier = claim(out, overwrite, "an export", _earlier_export)
+    exporter, whole, read_arrays = _open(source)
+    sim = _backbone(whole) if without_noise else whole
+    plan = exporter(sim, out.resolve())
+    if without_noise and whole.is_probabilistic:
+        plan.differences.extend(plan.lost_with_noise)
     if plan.differences and not allow_differences:
         raise InputError(
             f"upstream's code would not compute what this simulator does: {'; and '.join(plan.differences)}. "
@@ -82,9 +113,7 @@ def export(
         log.info("In upstream's code, pass %s", plan.arguments)
 
 
-def _require_writable(out: Path, overwrite: bool) -> list[Path]:
-    """Gives what a new export would replace."""
-    require_place(out)
+def _earlier_export(out: Path) -> list[Path]:
     if not (out / RECORD).is_file():
         require_free(out)
         return []
@@ -93,25 +122,25 @@ def _require_writable(out: Path, overwrite: bool) -> list[Path]:
     found = [path for entry in contents(out) for path in [entry, *([] if entry.is_symlink() else entry.rglob("*"))]]
     if others := sorted(path.relative_to(out) for path in found if path not in ours):
         raise InputError(f"{out} holds {listing(others, 3)} besides an export; choose another path, or remove it")
-    if not overwrite:
-        raise InputError(f"{out} already holds an export; to replace it, pass --overwrite or overwrite=True")
     return contents(out)
 
 
-def _open(source: Simulator | str | os.PathLike[str]) -> tuple[Simulator, Callable[[], Arrays]]:
-    """The simulator or only its shapes, and a way to its arrays."""
+def _open(source: Simulator | str | os.PathLike[str]) -> tuple[Exporter, Simulator, Callable[[], Arrays]]:
+    """Its family's exporter, the simulator or only its shapes, and a way to its arrays."""
     if isinstance(source, Simulator):
-        _require_built_in(family_of(source), type(source).__name__)
-        return source, lambda: named_arrays(source)
+        return _exporter_of(family_of(source), type(source).__name__), source, lambda: named_arrays(source)
     folder = checkpoint.find_checkpoint(Path(source))
     description = checkpoint.read_description(folder / checkpoint.DESCRIPTION)
-    _require_built_in(description.family, f"the model in {folder}")
-    return checkpoint.described(description, folder), lambda: named_arrays(checkpoint.load_on_host(folder))
+    exporter = _exporter_of(description.family, f"the model in {folder}")
+    return exporter, checkpoint.described(description, folder), lambda: named_arrays(checkpoint.load_on_host(folder))
 
 
-def _require_built_in(family: str | None, name: str) -> None:
-    if family not in _PLANNERS:
-        raise InputError(f"{name} is no Walrus, Lola or Poseidon, so there is no PyTorch code to export it for")
+def _exporter_of(family: str | None, model: str) -> Exporter:
+    if family is None:
+        raise InputError(f"{model} is of no family, so there is no PyTorch code to export it for")
+    if (name := find_family(family).exporter) is None:
+        raise InputError(f"{model} is of the family {family}, which has no exporter")
+    return resolve_name(name)
 
 
 def _backbone(sim: Any) -> Simulator:
@@ -120,10 +149,11 @@ def _backbone(sim: Any) -> Simulator:
     return blank(type(sim), sim.config, sim.binding, None)
 
 
-def _write_configs(plan: Plan, folder: Path) -> None:
+def _write_configs(plan: ExportPlan, folder: Path) -> None:
     files = [*plan.weights, *plan.configs, *plan.links]
     record = Record(model=plan.model, binding=plan.binding, differences=plan.differences, files=files)
-    folder.mkdir()
+    for name in (RECORD, *files):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, values in (plan.configs | {RECORD: unparse(record)}).items():
         if name.endswith(".json"):
             (folder / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

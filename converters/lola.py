@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse, read_yaml
 from jaxretro.backbones.lola import Lola, LolaConfig, LolaDiffusion, LolaDiffusionConfig
+from jaxretro.converters.converting import Converter
 from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, DiffusionRun, EmulatorRun
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, autoencoder_rows, emulator_rows
 from jaxretro.converters.record import restored
@@ -104,3 +105,10 @@ def _open_autoencoder(path: Path, emulator: EmulatorRun) -> tuple[Autoencoder, P
     if run.dataset is not None and run.dataset.channels() != emulator.dataset.channels():
         log.warning("%s was trained with other dataset.stats or transforms than the run, whose own are used", path)
     return run.ae, weights_path
+
+
+CONVERTER = Converter(
+    recognises=lambda source: any(key in source.values for key in ("surrogate", "denoiser", "ae")),
+    convert=convert_lola,
+    options=("autoencoder", "context"),
+)

@@ -12,23 +12,23 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.lola import AutoencoderConfig, LabelConfig, Lola, LolaAutoencoder, LolaDiffusionConfig
 from jaxretro.backbones.lola.label import for_plain_labels
+from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.lola import AUTOENCODER, CONFIG, WEIGHTS
 from jaxretro.converters.lola_config import LOGGED_SCALARS
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, NOISE_HEADS, autoencoder_rows, emulator_rows
-from jaxretro.converters.plan import Plan, WeightFile
 from jaxretro.core.binding import Binding
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import Arrays
 
 
-def plan_autoencoder(sim: LolaAutoencoder, out: Path) -> Plan:
+def plan_autoencoder(sim: LolaAutoencoder, out: Path) -> ExportPlan:
     config = sim.config
     run = _autoencoder_run(config.autoencoder, sim.binding, config.space_axes or 0)
     run["ae"] |= {"dropout": config.dropout, "latent_noise": config.latent_noise}
-    return Plan(weights={WEIGHTS: WeightFile(list(autoencoder_rows(config.autoencoder)))}, configs={CONFIG: run})
+    return ExportPlan(weights={WEIGHTS: WeightFile(list(autoencoder_rows(config.autoencoder)))}, configs={CONFIG: run})
 
 
-def plan_lola(sim: Lola, out: Path) -> Plan:
+def plan_lola(sim: Lola, out: Path) -> ExportPlan:
     config, noise, network = sim.config, _upstream_noise(sim), _transformer(sim)
     masks = {"lmbda": config.mask.rate, "rho": config.mask.forward, "atleast": config.mask.least}
     run: dict[str, Any] = {
@@ -36,7 +36,7 @@ def plan_lola(sim: Lola, out: Path) -> Plan:
         "trajectory": {"length": config.window, "stride": sim.time_stride, "context": masks},
         "ae_run": None,
     }
-    plan = Plan(
+    plan = ExportPlan(
         weights={WEIGHTS: WeightFile(list(emulator_rows(config, noise)), prepare=partial(_upstream_heads, sim, noise))},
         configs={CONFIG: run},
         model={"context": config.context},
@@ -152,7 +152,7 @@ def _dataset(binding: Binding, axes: int) -> dict[str, Any]:
     }
 
 
-def _add_label(plan: Plan, label: LabelConfig, axes: int) -> None:
+def _add_label(plan: ExportPlan, label: LabelConfig, axes: int) -> None:
     dataset, ours, theirs = plan.configs[CONFIG]["dataset"], set(label.logged), set(LOGGED_SCALARS)
     if isinstance(label.scalars, tuple):
         dataset["param_names"] = [*label.scalars, *(f"bc{axis}{end}" for axis in range(axes) for end in range(2))]

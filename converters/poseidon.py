@@ -10,6 +10,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
+from jaxretro.converters.converting import Converter
 from jaxretro.converters.poseidon_config import Scot, WrappedRun
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.record import restored
@@ -18,6 +19,7 @@ from jaxretro.converters.source import POSEIDON_CONFIG, Source, lone_weights, na
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict, without_prefix
 from jaxretro.converters.walrus_run import read_weights
+from jaxretro.converters.walrus_trainer import network_of
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.scales import standardising_binding
 from jaxretro.data.well import open_well
@@ -30,7 +32,11 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _OUTPUTS = {"state": "state", "change": "increment"}
 
 
-def convert_poseidon(
+def convert_poseidon(source: Source, **options: Any) -> Poseidon:
+    return _convert_wrapped(source, **options) if network_of(source.values) else _convert_scot(source, **options)
+
+
+def _convert_scot(
     source: Source,
     lead_time: float | None = None,
     channels: Sequence[str] | None = None,
@@ -64,9 +70,11 @@ def convert_poseidon(
     return filled(sim, {weights: (list(poseidon_rows(config)), read_state_dict(weights))})
 
 
-def convert_wrapped_poseidon(
-    source: Source, channels: Sequence[str] | None = None, binding: Binding | None = None
+def _convert_wrapped(
+    source: Source, channels: Sequence[str] | None = None, binding: Binding | None = None, **others: Any
 ) -> Poseidon:
+    if others:
+        raise InputError(f"{source.path} is a Poseidon in Walrus's trainer, which takes no {listing(others)}")
     if channels is not None and binding is not None:
         raise InputError("give --channels or --binding, not both")
     run = read_config(WrappedRun, source.values, source.config)
@@ -130,3 +138,11 @@ def _find_weights(path: Path) -> Path:
                 log.info("Reading %s", weights)
             return weights
     raise InputError(f"{path} has neither {' nor '.join(WEIGHT_FILES)}, nor another weight file")
+
+
+CONVERTER = Converter(
+    recognises=lambda source: network_of(source.values) == "ScOTWrapper" or "skip_connections" in source.values,
+    convert=convert_poseidon,
+    options=("lead_time", "channels", "data", "binding", "predicts"),
+    hub={f"camlab-ethz/Poseidon-{size}": (CONFIG, *WEIGHT_FILES) for size in "TBL"},
+)

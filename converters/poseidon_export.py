@@ -6,16 +6,15 @@ from jaxretro._util.errors import InputError, by
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.poseidon import Poseidon
 from jaxretro.backbones.poseidon.simulator import raw_binding
-from jaxretro.converters.plan import Plan, WeightFile
+from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.poseidon import CONFIG, WEIGHT_FILES
 from jaxretro.converters.poseidon_config import RENAMED
 from jaxretro.converters.poseidon_keys import poseidon_rows
-from jaxretro.core.simulator import Simulator
 
 _MOST_LEVELS = 4
 
 
-def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
+def plan_poseidon(sim: Poseidon, out: Path) -> ExportPlan:
     config, binding, ours = sim.config, sim.binding, unparse(sim.config)
     if sim.is_probabilistic:
         raise InputError(
@@ -29,7 +28,7 @@ def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
     ours["size"] = config.grid[0]
     values = {"architectures": ["ScOT"], "model_type": "swinv2", "torch_dtype": "float32"}
     values |= {"hidden_act": "gelu", "residual_model": "convnext"} | {key: ours[own] for own, key in RENAMED.items()}
-    plan = Plan(
+    plan = ExportPlan(
         weights={WEIGHT_FILES[0]: WeightFile(list(poseidon_rows(config)))},
         configs={CONFIG: values},
         model={key: value for key, value in ours.items() if key not in RENAMED},
@@ -50,13 +49,9 @@ def plan_poseidon(sim: Poseidon, out: Path) -> Plan:
     if config.residual and not config.conditioned:
         plan.model["residual"] = True
         plan.differences.append("this Poseidon adds its input to its output, which ScOT does only with conditioning")
+    if config.noise_form == "paper":
+        plan.lost_with_noise.append(
+            "this Poseidon was tuned with noise_form=paper, "
+            "whose layer norm before attention goes with the noise branch"
+        )
     return plan
-
-
-def lost_with_the_noise(sim: Simulator) -> list[str]:
-    """The differences, besides the noise itself, that come of leaving the branch out."""
-    if not (isinstance(sim, Poseidon) and sim.is_probabilistic and sim.config.noise_form == "paper"):
-        return []
-    return [
-        "this Poseidon was tuned with noise_form=paper, whose layer norm before attention goes with the noise branch"
-    ]

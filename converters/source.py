@@ -16,7 +16,13 @@ _NOT_WEIGHTS = (".", "metadata.", "training_args.", "optimizer.", "scheduler.", 
 
 
 class Source(NamedTuple):
-    """`path` is the weight file or folder that was asked for, and `values` what its `config` holds."""
+    """A checkpoint to convert.
+
+    Attributes:
+        path: the weight file or folder that was asked for.
+        config: a config that was found for it. When no family has recognised any, it is `path` itself.
+        values: what the config holds, if there is one.
+    """
 
     path: Path
     config: Path
@@ -27,35 +33,15 @@ class Source(NamedTuple):
         return _folder(self.path)
 
 
-def family_of(values: dict[str, Any]) -> str | None:
-    if isinstance(model := values.get("model"), dict) and "_target_" in model:
-        return "Poseidon in Walrus's trainer" if str(model["_target_"]).endswith("ScOTWrapper") else "Walrus"
-    if {"surrogate", "denoiser", "ae"} & set(values):
-        return "Lola"
-    return "Poseidon" if "skip_connections" in values else None
-
-
-def open_source(path: Path, config: Path | None) -> Source:
-    """With the config that was named, or else the nearest one of a family that we know."""
-    if config is not None and not config.exists():
-        raise InputError(f"the config {config} does not exist")
+def find_configs(path: Path, config: Path | None, other_names: Sequence[str]) -> list[Path]:
+    """The one that was named, or else those around the weights, nearest first."""
     if config is None:
-        candidates = list(_candidates(path))
+        candidates = [*_candidates(path), *(_folder(path) / name for name in other_names)]
+    elif config.exists():
+        candidates = [config / name for name in (*CONFIGS, *other_names)] if config.is_dir() else [config]
     else:
-        candidates = [config / name for name in CONFIGS] if config.is_dir() else [config]
-    files = list(filter(Path.is_file, candidates))
-    for file in files:
-        if family_of(values := _read(file)):
-            return Source(path, file, values)
-    if files:
-        raise InputError(
-            f"{files[0]} is not the config of a Walrus, a Lola or a Poseidon: "
-            "it has no model._target_, no surrogate or denoiser, and no skip_connections"
-        )
-    raise InputError(
-        f"{config or _folder(path)} has no {LOLA_CONFIG} (Lola), {WALRUS_CONFIG} (Walrus) or {POSEIDON_CONFIG} "
-        "(Poseidon). Weights convert only with their config; name its file with --config or config="
-    )
+        raise InputError(f"the config {config} does not exist")
+    return list(filter(Path.is_file, candidates))
 
 
 def named_weights(folder: Path, names: Sequence[str]) -> Path | None:
@@ -103,7 +89,7 @@ def _candidates(path: Path) -> Iterator[Path]:
     yield from (step / POSEIDON_CONFIG for step in numbered(path, "checkpoint-")[:1])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_values(path: Path) -> dict[str, Any]:
     if path.suffix != ".json":
         return read_yaml(path)
     try:

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from jaxretro._util.settings import parse
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
+from jaxretro.converters.converting import Converter
 from jaxretro.converters.record import restored
 from jaxretro.converters.sections import read_config
-from jaxretro.converters.source import WALRUS_CONFIG, Source
+from jaxretro.converters.source import WALRUS_CONFIG, WEIGHT_SUFFIXES, Source
 from jaxretro.converters.table import filled
 from jaxretro.converters.walrus_config import Run
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.converters.walrus_run import read_weights
+from jaxretro.converters.walrus_trainer import network_of
 from jaxretro.core.binding import Binding
 from jaxretro.layers.building import blank
 
@@ -28,3 +30,14 @@ def convert_walrus(
     weights, state = read_weights(source.path)
     sim = blank(Walrus, config, binding, noise)
     return filled(sim, {weights: (list(walrus_rows(config, noise)), state)})
+
+
+CONVERTER = Converter(
+    recognises=lambda source: network_of(source.values) not in (None, "ScOTWrapper"),
+    convert=convert_walrus,
+    options=("context", "jitter", "patch"),
+    hub={
+        "polymathic-ai/walrus": (CONFIG, "walrus.pt", "walrus.safetensors"),
+        "polymathic-ai/walrus_ft_*": (CONFIG, "coalesced.pth", "walrus.pt", *(f"*{end}" for end in WEIGHT_SUFFIXES)),
+    },
+)

@@ -11,7 +11,7 @@ from jaxretro._util.settings import unparse
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.backbones.walrus.config import INSIDE_ROW, OPEN_ROW, WALL_ROW, DatasetConfig
 from jaxretro.backbones.walrus.geometry import KERNELS
-from jaxretro.converters.plan import Plan, WeightFile
+from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.converters.walrus_run import NESTED_UNDER, WEIGHT_FILES
@@ -25,7 +25,7 @@ _SCALES = "trained_stats.yaml"
 _TRANSFORMED_STATISTICS = "a normalization_path with the statistics of the transformed fields, as jaxretro takes those"
 
 
-def plan_walrus(sim: Walrus, out: Path) -> Plan:
+def plan_walrus(sim: Walrus, out: Path) -> ExportPlan:
     config, noise, bound = sim.config, sim.noise_config, bool(sim.binding.channels)
     scaled = bound and config.normalisation == "dataset"
     used = config.forced_dimension or max(config.dimensions)
@@ -55,7 +55,7 @@ def plan_walrus(sim: Walrus, out: Path) -> Plan:
         "finetuning_mods": _extras(config),
     }
     kept = ["patch", "noise_per_frame"] + ["transforms", "datasets"] * bound + ["relative"] * config.relative
-    return Plan(
+    return ExportPlan(
         weights={WEIGHT_FILES[0]: WeightFile(list(walrus_rows(config, noise)), NESTED_UNDER, prepare)},
         configs={CONFIG: values} | ({_SCALES: _statistics(config, sim.binding)} if scaled else {}),
         model={key: unparse(sim.config)[key] for key in kept},

@@ -30,6 +30,15 @@ _AUGMENTATIONS = ("Compose", "RandomAxisFlip", "RandomAxisPermute", "RandomAxisR
 _PADDING = "pad_cartesian_data_to_d"
 
 
+def network_of(values: Mapping[str, Any]) -> str | None:
+    """The class of the network, if this is the config of a run of Walrus's trainer. Other projects use Hydra too."""
+    model, trainer = values.get("model"), values.get("trainer")
+    if not isinstance(model, dict) or "_target_" not in model:
+        return None
+    path = str(model["_target_"])
+    return _last_name(path) if "walrus" in path or (isinstance(trainer, dict) and "revin" in trainer) else None
+
+
 def target(default: Any = ...) -> Any:
     """A class's path, which is only ever compared with the names of the classes that we port."""
     return Field(default, alias="_target_")

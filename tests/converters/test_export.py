@@ -319,7 +319,7 @@ def described(sim, folder):
 def test_a_model_of_ones_own_is_refused(tmp_path):
     sim = jax.eval_shape(Extrapolator)
     for source in (sim, described(sim, tmp_path / "own")):
-        with pytest.raises(InputError, match="no Walrus, Lola or Poseidon"):
+        with pytest.raises(InputError, match="of no family, so there is no PyTorch code"):
             export(source, tmp_path / "out")
 
 

@@ -1,0 +1,123 @@
+"""A PyTorch checkpoint to a simulator, by the converter of the family that recognises it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from jaxretro._util.errors import InputError, listing
+from jaxretro.converters.hub import locate
+from jaxretro.converters.source import CONFIGS, Source, find_configs, read_values
+from jaxretro.core.family import ENTRY_POINTS, family_names, find_family
+from jaxretro.core.simulator import Simulator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converter:
+    """How a family reads its PyTorch checkpoints. The family's record names it.
+
+    Attributes:
+        recognises: whether a source is of this family.
+        convert: gives the simulator from a source, and the options that were given as keywords.
+        options: the names of those that it takes.
+        configs: its config's file names, besides `extended_config.yaml`, `config.yaml` and `config.json`.
+        hub: by id on the Hugging Face hub, the config, and weight files of which the first that exists is taken.
+            An id that ends in `*` stands for all that begin so.
+    """
+
+    recognises: Callable[[Source], bool]
+    convert: Callable[..., Simulator]
+    options: Sequence[str] = ()
+    configs: Sequence[str] = ()
+    hub: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    *,
+    config: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    family: str | None = None,
+    **options: Any,
+) -> Simulator:
+    """Converts a PyTorch checkpoint exactly. Nothing in the files is run as code.
+
+    Args:
+        source: a weight file, a run or checkpoint folder, or a hub id. Its config tells the family.
+        config: the config's file, if it is not where upstream keeps it.
+        revision: for a hub id, a branch, a tag or a commit. The simulator records the commit as `hub_commit`.
+        family: the only one to try, where several would recognise the source.
+
+    Keyword Args:
+        autoencoder (path): Lola's autoencoder, as a run folder or weight file, if `source` does not hold or link to it.
+        context (int): how many frames a rollout gives the network. By default as the config says, or else 1.
+        jitter (bool): whether Walrus shifts its patches at random; as its config says by default.
+        patch (int | Sequence[int]): Walrus's patch size, for all axes or for each; by default it follows from the grid.
+        lead_time (float): how far one application of Poseidon advances, in its own units; 0.05 by default.
+        channels (Sequence[str]): for a Poseidon that is trained on your system already, its inputs' names, in order.
+        data (path): the dataset whose mean and deviation standardise those. Not for a run of Walrus's trainer.
+        binding (Binding): in place of both, its channels in order, with their scales.
+        predicts (str): whether such a Poseidon gives the next `state`, the default, or the `change` to it.
+    """
+    converters = _installed_converters() if family is None else {family: _converter_of(family)}
+    repositories = {name: files for each in converters.values() for name, files in each.hub.items()}
+    path, commit = locate(Path(source), revision, repositories)
+    family, opened = _recognise(path, None if config is None else Path(config), converters)
+    given = {name: value for name, value in options.items() if value is not None}
+    if foreign := [name for name in given if name not in converters[family].options]:
+        raise InputError(f"{source} is of the family {family}, which takes no {listing(foreign)}")
+    sim = converters[family].convert(opened, **given)
+    sim.hub_commit = commit
+    return sim
+
+
+def _converter_of(family: str) -> Converter:
+    if (name := find_family(family).converter) is None:
+        raise InputError(f"the family {family} has no converter")
+    if not isinstance(converter := resolve_name(name), Converter):
+        raise InputError(f"{name}, the converter of the family {family}, must be a jaxretro.converters.Converter")
+    return converter
+
+
+def _installed_converters() -> dict[str, Converter]:
+    """The built-in ones first, so that no plug-in takes their checkpoints."""
+    converters, plug_ins = {}, entry_points(group=ENTRY_POINTS).names
+    for family in sorted(family_names(), key=lambda name: name in plug_ins):
+        with _passing_over_a_broken_plug_in(family):
+            if find_family(family).converter:
+                converters[family] = _converter_of(family)
+    return converters
+
+
+def _recognise(path: Path, config: Path | None, converters: Mapping[str, Converter]) -> tuple[str, Source]:
+    names = [name for converter in converters.values() for name in converter.configs]
+    files = find_configs(path, config, names)
+    for file in (*files, None):
+        source = Source(path, file, read_values(file)) if file else Source(path, path, {})
+        for family, converter in converters.items():
+            with _passing_over_a_broken_plug_in(family):
+                if converter.recognises(source):
+                    return family, source
+    if files:
+        raise InputError(f"{files[0]} is not the config of a family that converts: {listing(converters, 99)}")
+    raise InputError(
+        f"{config or path} comes with none of {listing([*CONFIGS, *names], 99)}. "
+        "Weights convert only with their config; name its file with --config or config="
+    )
+
+
+@contextmanager
+def _passing_over_a_broken_plug_in(family: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # another package's code can raise anything
+        if family not in entry_points(group=ENTRY_POINTS).names:
+            raise
+        log.warning("The family %s is passed over, since its package fails: %r", family, error)
