@@ -19,7 +19,7 @@ from jaxretro._util.partials import contents
 from jaxretro._util.settings import unparse, write_yaml
 from jaxretro.converters.record import RECORD, Record, read_record
 from jaxretro.converters.table import Row, as_state_dict
-from jaxretro.converters.torch_writer import write_state_dict
+from jaxretro.converters.torch_file import on_disk, write_state_dict
 from jaxretro.core.binding import Binding
 from jaxretro.core.family import family_of, find_family
 from jaxretro.core.simulator import Simulator
@@ -102,11 +102,10 @@ def export(
         )
     import_extra("torch")
     with staged(out, earlier) as draft:
-        require_space(draft.parent, sum(4 * array.size for array in jax.tree.leaves(sim)))
+        size = sum(4 * array.size for array in jax.tree.leaves(sim))
+        require_space(draft.parent, 2 * size, "an export and its scratch copy")
         _write_configs(plan, draft)
-        arrays = read_arrays()
-        for name, file in plan.weights.items():
-            write_state_dict(draft / name, as_state_dict(file.table, file.prepare(arrays)), file.nested_under)
+        _write_weights(plan, read_arrays, draft)
     for difference in plan.differences:
         log.warning("%s", difference)
     if plan.arguments:
@@ -147,6 +146,17 @@ def _backbone(sim: Any) -> Simulator:
     if sim.is_probabilistic and sim.noise_config is None:
         raise InputError("a diffusion model has no noise branch to leave out")
     return blank(type(sim), sim.config, sim.binding, None)
+
+
+def _write_weights(plan: ExportPlan, read_arrays: Callable[[], Arrays], folder: Path) -> None:
+    arrays = read_arrays()
+    tensors = {
+        name: on_disk(as_state_dict(file.table, file.prepare(arrays)), folder.parent)
+        for name, file in plan.weights.items()
+    }
+    del arrays  # makes room for the pages that the writers touch
+    for name, file in plan.weights.items():
+        write_state_dict(folder / name, tensors[name], file.nested_under)
 
 
 def _write_configs(plan: ExportPlan, folder: Path) -> None:

@@ -3,22 +3,22 @@
 import logging
 import os
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import jax.numpy as jnp
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse, read_yaml
 from jaxretro.backbones.lola import Lola, LolaConfig, LolaDiffusion, LolaDiffusionConfig
+from jaxretro.converters.config_table import Values
 from jaxretro.converters.converting import Converter
-from jaxretro.converters.lola_config import Autoencoder, AutoencoderRun, DiffusionRun, EmulatorRun
+from jaxretro.converters.lola_config import read_autoencoder, read_emulator
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, autoencoder_rows, emulator_rows
 from jaxretro.converters.record import restored
-from jaxretro.converters.sections import read_config
 from jaxretro.converters.source import LOLA_CONFIG, Source, lone_weights, named_weights
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.core.binding import Binding
+from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.layers.building import blank
 
@@ -32,16 +32,16 @@ def convert_lola(source: Source, autoencoder: str | os.PathLike[str] | None = No
     denoises = "denoiser" in values
     if "ae" in values and "surrogate" not in values and not denoises:
         raise InputError(f"{source.path} is an autoencoder run; give an emulator run, with this one as its autoencoder")
-    run = read_config(DiffusionRun if denoises else EmulatorRun, values, config_path)
-    autoencoder = autoencoder or _find_autoencoder(source, run)
-    if autoencoder is None:
-        network, autoencoder_weights = None, None
-    else:
-        network, autoencoder_weights = _open_autoencoder(Path(autoencoder), run)
+    run, settings = read_emulator(values, config_path, context)
+    settings["autoencoder"] = autoencoder_weights = None
+    if autoencoder := autoencoder or _find_autoencoder(source, run):
+        channels = settings["binding"]["channels"]
+        settings["autoencoder"], autoencoder_weights = _open_autoencoder(Path(autoencoder), run, channels)
 
-    binding = parse(Binding, {"channels": run.dataset.channels(), "time_stride": run.trajectory.stride}, config_path)
-    model, binding = restored(source, run.translate(network, context), binding, context=context)
-    config, noise = parse(LolaDiffusionConfig if denoises else LolaConfig, model, config_path), run.surrogate.noise()
+    binding, branch = parse(Binding, settings.pop("binding"), config_path), settings.pop("noise", {})
+    noise = NoiseConfig(**branch) if branch.get("features") else None
+    settings, binding = restored(source, settings, binding, context=context)
+    config = parse(LolaDiffusionConfig if denoises else LolaConfig, settings, config_path)
     sim = blank(LolaDiffusion if denoises else Lola, config, binding, noise)
     if noise and config.label is None:  # upstream holds this within the noise heads
         sim = with_arrays(sim, {CONSTANT_MODULATION: jnp.zeros_like(named_arrays(sim)[CONSTANT_MODULATION])})
@@ -50,16 +50,6 @@ def convert_lola(source: Source, autoencoder: str | os.PathLike[str] | None = No
     if config.autoencoder and autoencoder_weights:
         tables[autoencoder_weights] = list(autoencoder_rows(config.autoencoder))
     return filled(sim, {path: (table, read_state_dict(path, ("model_state_dict",))) for path, table in tables.items()})
-
-
-def _open_run(path: Path) -> tuple[dict[str, Any], Path, Path]:
-    """The config's contents and path, and the weight file, of a run folder or of a weight file inside one."""
-    folder = path if path.is_dir() else path.parent
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    if not (folder / CONFIG).is_file():
-        raise InputError(f"{folder} has no config.yaml; a Lola run folder holds config.yaml and state.pth")
-    return read_yaml(folder / CONFIG), folder / CONFIG, _find_weights(path)
 
 
 def _find_weights(path: Path) -> Path:
@@ -72,14 +62,14 @@ def _find_weights(path: Path) -> Path:
     return weights
 
 
-def _find_autoencoder(source: Source, run: EmulatorRun) -> Path | None:
-    folder, link = source.folder, source.folder / AUTOENCODER
+def _find_autoencoder(source: Source, run: Values) -> Path | None:
+    folder, link, named = source.folder, source.folder / AUTOENCODER, run["ae_run"]
     if found := next(filter(Path.is_dir, (link, source.config.parent / AUTOENCODER)), None):
         return found
-    if run.ae_run and Path(run.ae_run).is_dir():
-        return Path(run.ae_run)
-    if run.ae_run or link.is_symlink() or run.surrogate.channels != len(run.dataset.fields):
-        name = f" {PurePosixPath(run.ae_run).name}" if run.ae_run else ""
+    if named and Path(named).is_dir():
+        return Path(named)
+    if named or link.is_symlink() or run["surrogate"]["channels"] != len(run["dataset"]["fields"]):
+        name = f" {PurePosixPath(named).name}" if named else ""
         raise InputError(
             f"{folder} needs its autoencoder{name}, which is a separate download; "
             "give its folder with --autoencoder (in Python, autoencoder=)"
@@ -87,24 +77,30 @@ def _find_autoencoder(source: Source, run: EmulatorRun) -> Path | None:
     return None
 
 
-def _open_autoencoder(path: Path, emulator: EmulatorRun) -> tuple[Autoencoder, Path]:
-    values, config_path, weights_path = _open_run(path)
-    run = read_config(AutoencoderRun, values, config_path)
-    pairs: dict[str, tuple[object, object]] = {
-        "latent channels": (run.ae.lat_channels, emulator.surrogate.channels),
-        "space axes": (run.ae.spatial, emulator.surrogate.spatial - 1),
+def _open_autoencoder(path: Path, emulator: Values, channels: list[Values]) -> tuple[Values, Path]:
+    """The settings and the weight file, of a run folder or of a weight file inside one."""
+    config = (path if path.is_dir() else path.parent) / CONFIG
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not config.is_file():
+        raise InputError(f"{config.parent} has no config.yaml; a Lola run folder holds config.yaml and state.pth")
+    run, settings = read_autoencoder(read_yaml(config), config)
+    pairs = {
+        "latent channels": (run["ae"]["lat_channels"], emulator["surrogate"]["channels"]),
+        "space axes": (run["ae"]["spatial"], emulator["surrogate"]["spatial"] - 1),
     }
-    if run.dataset is not None:
-        pairs["fields"] = (listing(run.dataset.fields, 99), listing(emulator.dataset.fields, 99))
+    if "dataset" in run:
+        pairs["fields"] = (listing(run["dataset"]["fields"], 99), listing(emulator["dataset"]["fields"], 99))
     for what, (has, needed) in pairs.items():
         if has != needed:
             raise InputError(f"{path} is not this run's autoencoder: its {what} are {has}, and the run's {needed}")
     # Only warnings: upstream runs such a pair too, and folders get renamed.
-    if run.name and emulator.ae_run and run.name != PurePosixPath(emulator.ae_run).name:
-        log.warning("%s is the autoencoder %s, but the run was trained with %s", path, run.name, emulator.ae_run)
-    if run.dataset is not None and run.dataset.channels() != emulator.dataset.channels():
+    name, trained_with = run["name"], emulator["ae_run"]
+    if name and trained_with and name != PurePosixPath(trained_with).name:
+        log.warning("%s is the autoencoder %s, but the run was trained with %s", path, name, trained_with)
+    if "dataset" in run and settings["binding"]["channels"] != channels:
         log.warning("%s was trained with other dataset.stats or transforms than the run, whose own are used", path)
-    return run.ae, weights_path
+    return settings["autoencoder"], _find_weights(path)
 
 
 CONVERTER = Converter(

@@ -11,10 +11,9 @@ from jaxretro._util.settings import parse
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
 from jaxretro.converters.converting import Converter
-from jaxretro.converters.poseidon_config import Scot, WrappedRun
+from jaxretro.converters.poseidon_config import scot_settings, wrapped_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.record import restored
-from jaxretro.converters.sections import read_config
 from jaxretro.converters.source import POSEIDON_CONFIG, Source, lone_weights, named_weights, numbered
 from jaxretro.converters.table import filled
 from jaxretro.converters.torch_file import read_state_dict, without_prefix
@@ -48,14 +47,7 @@ def _convert_scot(
         if channels is None or data is None or binding is not None:
             raise InputError("give --channels together with --data, or else --binding")
         binding = _standardised(channels, data)
-    # `transformers` writes keys of its own that vary with its version, and ScOT reads none but those that we know.
-    if unknown := sorted(set(source.values) - set(Scot.model_fields) - Scot.inert_keys()):
-        log.warning(
-            "%s has keys that ScOT does not read, and nor does jaxretro: %s", source.config, listing(unknown, 99)
-        )
-    scot = parse(Scot, {key: value for key, value in source.values.items() if key not in unknown}, source.config)
-    scot.warn_of_dropout(source.config)
-    model, recorded = restored(source, scot.translate(), None, lead_time=lead_time)
+    model, recorded = restored(source, scot_settings(source.values, source.config), None, lead_time=lead_time)
     if predicts is not None:
         if predicts not in _OUTPUTS:
             raise InputError(f"predicts must be {' or '.join(_OUTPUTS)}; got {predicts!r}")
@@ -77,10 +69,8 @@ def _convert_wrapped(
         raise InputError(f"{source.path} is a Poseidon in Walrus's trainer, which takes no {listing(others)}")
     if channels is not None and binding is not None:
         raise InputError("give --channels or --binding, not both")
-    run = read_config(WrappedRun, source.values, source.config)
-    run.trainer.check(source.config, is_random=False)
-    run.model.warn_of_dropout(source.config)
-    config, own = parse(PoseidonConfig, run.translate() | {"order": channels or ()}, source.config), run.binding()
+    settings, own = wrapped_settings(source.values, source.config)
+    config = parse(PoseidonConfig, settings | {"order": channels or ()}, source.config)
     if given := _checked(config, binding):
         _require_conventions(config, given)
         # What the binding leaves at its default is the run's.

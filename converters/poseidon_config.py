@@ -1,133 +1,128 @@
-"""Poseidon's `config.json`, or the config of its run in Walrus's trainer, and their translation into our settings."""
+"""The config table of Poseidon's `config.json`, and of its runs in Walrus's trainer."""
 
-# Pydantic copies each default.
-# ruff: noqa: RUF012
-
+import dataclasses
 import logging
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from jaxretro.converters.sections import Section
-from jaxretro.converters.walrus_trainer import LAST_NAME, Instantiated, TrainerRun, target
+from jaxretro._util.errors import listing
+from jaxretro.backbones.walrus.config import Conventions
+from jaxretro.converters.config_table import ConfigTable, Key, Values, inert, only, read_config, to_ours
+from jaxretro.converters.walrus_trainer import (
+    TRAINER_RUN,
+    check_trainer,
+    instance,
+    require_padding,
+    sample_transforms,
+    trainer_settings,
+)
 from jaxretro.core.binding import Binding
 
 log = logging.getLogger(__name__)
 
-#: Upstream's key for each of our settings that it has.
-RENAMED = {
-    "inputs": "num_channels",
-    "outputs": "num_out_channels",
-    "size": "image_size",
-    "patch": "patch_size",
-    "width": "embed_dim",
-    "depths": "depths",
-    "heads": "num_heads",
-    "skips": "skip_connections",
-    "window": "window_size",
-    "mlp_ratio": "mlp_ratio",
-    "qkv_bias": "qkv_bias",
-    "positions": "use_absolute_embeddings",
-    "conditioned": "use_conditioning",
-    "epsilon": "layer_norm_eps",
-    "residual": "learn_residual",
-    "drop_path": "drop_path_rate",
-}
+_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
 
 def _one_if_square(sides: Any) -> Any:
     return sides[0] if isinstance(sides, list) and len(sides) == 2 and sides[0] == sides[1] else sides
 
 
-class Scot(Section):
-    """Absent keys take upstream's defaults, which are not the released sizes."""
-
+_SQUARE = BeforeValidator(_one_if_square)
+_SKIPS = Key(list[int], ours="skips", read=lambda scot: scot["skip_connections"][: len(scot["depths"])])
+# Upstream's defaults are not the released sizes.
+SCOT: ConfigTable = {
+    "architectures": Key(Any, None, write=["ScOT"]),
+    "model_type": Key(Any, None, write="swinv2"),
+    "torch_dtype": Key(Any, None, write="float32"),
+    "hidden_act": only("gelu", written=True),
+    "residual_model": only("convnext", written=True),
+    "num_channels": Key(int, 3, "inputs"),
+    "num_out_channels": Key(int, 1, "outputs"),
+    "image_size": Key(Annotated[int | tuple[int, int], _SQUARE], 224, "size", write=lambda our: our.grid[0]),
+    "patch_size": Key(Annotated[int, _SQUARE], 4, "patch"),
+    "embed_dim": Key(int, 96, "width"),
+    "depths": Key(list[int], [2, 2, 6, 2], "depths"),
+    "num_heads": Key(list[int], [3, 6, 12, 24], "heads", lambda scot: scot["num_heads"][: len(scot["depths"])]),
+    "skip_connections": _SKIPS,
+    "window_size": Key(int, 7, "window"),
+    "mlp_ratio": Key(float, 4.0, "mlp_ratio"),
+    "qkv_bias": Key(bool, True, "qkv_bias"),
+    "use_absolute_embeddings": Key(bool, False, "positions"),
+    "use_conditioning": Key(bool, False, "conditioned"),
+    "layer_norm_eps": Key(float, 1e-5, "epsilon"),
+    "learn_residual": Key(bool, False, "residual", lambda scot: scot["learn_residual"] and scot["use_conditioning"]),
+    "drop_path_rate": Key(float, 0.1, "drop_path"),
+    **dict.fromkeys(_DROPOUTS, Key(float, 0.0)),
+    "pruned_heads": Key(Annotated[dict[Any, Any], Field(max_length=0)], {}),
     # By paragraph: the loss and the first weights; what upstream derives or never reads; `transformers`' own.
-    inert = """
+    **inert("""
         p channel_slice_list_normalized_loss initializer_range
 
         hidden_size num_layers pretrained_window_sizes encoder_stride out_features out_indices stage_names
 
-        architectures model_type torch_dtype dtype transformers_version _name_or_path _commit_hash return_dict
-        output_attentions output_hidden_states chunk_size_feed_forward id2label label2id _attn_implementation_autoset
-    """
-
-    image_size: Annotated[int | tuple[int, int], BeforeValidator(_one_if_square)] = 224
-    patch_size: Annotated[int, BeforeValidator(_one_if_square)] = 4
-    num_channels: int = 3
-    num_out_channels: int = 1
-    embed_dim: int = 96
-    depths: list[int] = [2, 2, 6, 2]
-    num_heads: list[int] = [3, 6, 12, 24]
-    skip_connections: list[int]
-    window_size: int = 7
-    mlp_ratio: float = 4.0
-    qkv_bias: bool = True
-    drop_path_rate: float = 0.1
-    hidden_act: Literal["gelu"] = "gelu"
-    use_absolute_embeddings: bool = False
-    layer_norm_eps: float = 1e-5
-    residual_model: Literal["convnext"] = "convnext"
-    use_conditioning: bool = False
-    learn_residual: bool = False
-    hidden_dropout_prob: float = 0.0
-    attention_probs_dropout_prob: float = 0.0
-    pruned_heads: Annotated[dict[Any, Any], Field(max_length=0)] = {}
-
-    def warn_of_dropout(self, path: Path) -> None:
-        for key in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
-            if getattr(self, key):
-                log.warning("%s has %s, which changes no forecast, and which training here does not apply", path, key)
-
-    def translate(self) -> dict[str, Any]:
-        values = {own: getattr(self, key) for own, key in RENAMED.items()}
-        per_level = {key: values[key][: len(self.depths)] for key in ("heads", "skips")}
-        return values | per_level | {"residual": self.learn_residual and self.use_conditioning}
-
-
-class Wrapper(Scot, Instantiated):
+        dtype transformers_version _name_or_path _commit_hash return_dict output_attentions output_hidden_states
+        chunk_size_feed_forward id2label label2id _attn_implementation_autoset
+    """),
+}
+_WRAPPER: ConfigTable = {
+    **SCOT,
     # The wrapper does not pass the first on, and a checkpoint replaces the weights that the second names.
-    inert = "use_mask_token from_pretrained gradient_checkpointing_freq n_states"
+    **instance("walrus.models.ScOTWrapper", "use_mask_token from_pretrained gradient_checkpointing_freq n_states"),
+    "num_channels": Key(int, 11, "inputs"),
+    "skip_connections": dataclasses.replace(_SKIPS, default=[1, 1, 1]),
+}
 
-    target: Annotated[Literal["ScOTWrapper"], LAST_NAME] = target()
-    num_channels: int = 11
-    skip_connections: list[int] = [1, 1, 1]
+
+def scot_settings(values: Values, path: Path | str = "config.json") -> Values:
+    # `transformers` writes keys of its own that vary with its version, and ScOT reads none but those that we know.
+    if unknown := sorted(values.keys() - SCOT.keys()):
+        log.warning("%s has keys that ScOT does not read, and nor does jaxretro: %s", path, listing(unknown, 99))
+    scot = read_config(SCOT, values, path)
+    _warn_of_dropout(scot, path)
+    return to_ours(SCOT, scot)
 
 
-class WrappedRun(TrainerRun):
-    """The wrapper gives ScOT the last frame, at a lead time of 0.05."""
-
-    model: Wrapper
-
-    def model_post_init(self, _: Any) -> None:
-        self.data.require_padding(2)
-        loader = self.data.module_parameters
-        transforms_fields = loader.global_field_transforms or any(
-            each.field_transforms for each in loader.well_dataset_info.values()
+def wrapped_settings(values: Values, path: Path) -> tuple[Values, Binding]:
+    """The binding has no channels yet: those are the data's."""
+    run = read_config({"model": _WRAPPER, **TRAINER_RUN}, values, path, _checked)
+    check_trainer(run["trainer"], path, is_random=False)
+    _warn_of_dropout(run["model"], path)
+    # The wrapper gives ScOT the last frame, at a lead time of 0.05. Earlier frames serve only a sample's own scales.
+    trainer = trainer_settings(run, history=1 if "Global" in run["trainer"]["revin"]["_target_"] else None)
+    conventions = {each.name: trainer[each.name] for each in dataclasses.fields(Conventions) if each.name in trainer}
+    settings = to_ours(_WRAPPER, run["model"]) | {
+        "trainer": conventions,
+        "output": trainer["output"],
+        "lead_time": 0.05,
+    }
+    binding, size = Binding(time_stride=trainer["time_stride"]), run["model"]["image_size"]
+    if list(sample_transforms(run["data"])):
+        binding = dataclasses.replace(
+            binding, grid=(size, size) if isinstance(size, int) else size, resampling="linear"
         )
-        for key, transform in self.data.transforms():
-            if transforms_fields or not self._resizes_to_the_image(transform):
-                raise ValueError(
-                    f"{key} is {transform['_target_']}, which changes what this Poseidon sees. Only a bilinear Resize "
-                    "to model.image_size converts, and not with field transforms"
-                )
+    return settings, binding
 
-    def translate(self) -> dict[str, Any]:
-        # Earlier frames serve only a sample's own scales.
-        history = 1 if "Global" in self.trainer.revin.target else None
-        return self.model.translate() | {"trainer": self.conventions(history), "output": self.output, "lead_time": 0.05}
 
-    def binding(self) -> Binding:
-        """With no channels yet: those are the data's."""
-        stride = self.data.module_parameters.min_dt_stride
-        if not list(self.data.transforms()):
-            return Binding(time_stride=stride)
-        size = self.model.image_size
-        return Binding(time_stride=stride, grid=(size, size) if isinstance(size, int) else size, resampling="linear")
+def _warn_of_dropout(scot: Values, path: Path | str) -> None:
+    for key in _DROPOUTS:
+        if scot[key]:
+            log.warning("%s has %s, which changes no forecast, and which training here does not apply", path, key)
 
-    def _resizes_to_the_image(self, transform: dict[str, Any]) -> bool:
-        given = {key: _one_if_square(value) for key, value in transform.items() if value and key != "_target_"}
-        size = self.model.image_size
-        wanted = {"target_size": size if isinstance(size, int) else list(size), "interpolation_mode": "bilinear"}
-        return str(transform["_target_"]).endswith(".Resize") and given == wanted
+
+def _checked(run: Values) -> Values:
+    require_padding(run["data"], 2)
+    loader, size = run["data"]["module_parameters"], run["model"]["image_size"]
+    transforms_fields = loader["global_field_transforms"] or any(
+        each["field_transforms"] for each in loader["well_dataset_info"].values()
+    )
+    wanted = {"target_size": size if isinstance(size, int) else list(size), "interpolation_mode": "bilinear"}
+    for key, transform in sample_transforms(run["data"]):
+        given = {name: _one_if_square(value) for name, value in transform.items() if value and name != "_target_"}
+        if transforms_fields or not str(transform["_target_"]).endswith(".Resize") or given != wanted:
+            raise ValueError(
+                f"{key} is {transform['_target_']}, which changes what this Poseidon sees. Only a bilinear Resize "
+                "to model.image_size converts, and not with field transforms"
+            )
+    return run

@@ -6,9 +6,10 @@ from jaxretro._util.errors import InputError, by
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.poseidon import Poseidon
 from jaxretro.backbones.poseidon.simulator import raw_binding
+from jaxretro.converters.config_table import Key, to_theirs
 from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.poseidon import CONFIG, WEIGHT_FILES
-from jaxretro.converters.poseidon_config import RENAMED
+from jaxretro.converters.poseidon_config import SCOT
 from jaxretro.converters.poseidon_keys import poseidon_rows
 
 _MOST_LEVELS = 4
@@ -25,13 +26,11 @@ def plan_poseidon(sim: Poseidon, out: Path) -> ExportPlan:
         raise InputError(f"upstream's Poseidon has at most {_MOST_LEVELS} levels, and this one has {config.levels}")
     if config.grid[0] != config.grid[1]:
         raise InputError(f"upstream's Poseidon takes square grids only, and this one takes {by(config.grid)}")
-    ours["size"] = config.grid[0]
-    values = {"architectures": ["ScOT"], "model_type": "swinv2", "torch_dtype": "float32"}
-    values |= {"hidden_act": "gelu", "residual_model": "convnext"} | {key: ours[own] for own, key in RENAMED.items()}
+    mapped = {key.ours for key in SCOT.values() if isinstance(key, Key)}
     plan = ExportPlan(
         weights={WEIGHT_FILES[0]: WeightFile(list(poseidon_rows(config)))},
-        configs={CONFIG: values},
-        model={key: value for key, value in ours.items() if key not in RENAMED},
+        configs={CONFIG: to_theirs(SCOT, config)},
+        model={key: value for key, value in ours.items() if key not in mapped},
         binding=None if binding == raw_binding(config) else binding,
         arguments=f"time={config.lead_time:g}" if config.conditioned else None,
     )

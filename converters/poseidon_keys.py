@@ -10,13 +10,8 @@ MATRIX = "o i -> i o"
 
 def poseidon_rows(config: PoseidonConfig) -> Iterator[Row]:
     patch, taps = {"a": config.patch, "b": config.patch}, {"a": 5, "b": 5}
-    yield from layer(
-        "embeddings.patch_embeddings.projection",
-        "network.embed",
-        "o c a b -> (c a b) o",
-        a=config.patch,
-        b=config.patch,
-    )
+    embed = "embeddings.patch_embeddings.projection"
+    yield from layer(embed, "network.embed", "o c a b -> (c a b) o", a=config.patch, b=config.patch)
     yield from _norm(config, "embeddings.norm", "network.embedding_norm")
     if config.positions:
         yield Row("embeddings.position_embeddings", "network.positions", "1 token width -> token width")
@@ -27,12 +22,8 @@ def poseidon_rows(config: PoseidonConfig) -> Iterator[Row]:
         if config.skips[level]:
             yield from _skip(config, f"residual_blocks.{level}.{{}}", f"{target}.skip.blocks", level)
         if level < config.levels - 1:
-            yield from _link(
-                config,
-                f"{encoder}.downsample",
-                f"decoder.layers.{config.levels - 2 - level}.upsample",
-                f"{target}.link",
-            )
+            upsample = f"decoder.layers.{config.levels - 2 - level}.upsample"
+            yield from _link(config, f"{encoder}.downsample", upsample, f"{target}.link")
     yield Row("patch_recovery.projection.weight", "network.recover.project.kernel", "i c a b -> i (c a b)", patch)
     yield Row("patch_recovery.projection.bias", "network.recover.bias")
     yield Row("patch_recovery.mixup.weight", "network.recover.mix.kernel", "o i a b -> (a b i) o", taps)

@@ -1,15 +1,14 @@
 """The file that `export` leaves beside upstream's, and from which `convert` takes what upstream's config cannot say."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from jaxretro._util.errors import InputError, listing
+from jaxretro._util.errors import listing
 from jaxretro._util.settings import parse
-from jaxretro.converters.source import Source
+from jaxretro.converters.source import Source, read_json
 from jaxretro.core.binding import Binding
 
 log = logging.getLogger(__name__)
@@ -38,13 +37,7 @@ class Record(BaseModel, extra="forbid"):
 def read_record(folder: Path) -> Record:
     """An empty one, for a folder that `export` did not write."""
     path = folder / RECORD
-    if not path.is_file():
-        return Record()
-    try:
-        values = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    return parse(Record, values, path)
+    return parse(Record, read_json(path), path) if path.is_file() else Record()
 
 
 def restored(

@@ -90,10 +90,12 @@ def _candidates(path: Path) -> Iterator[Path]:
 
 
 def read_values(path: Path) -> dict[str, Any]:
-    if path.suffix != ".json":
-        return read_yaml(path)
+    values = read_json(path) if path.suffix == ".json" else read_yaml(path)
+    return values if isinstance(values, dict) else {}
+
+
+def read_json(path: Path) -> Any:
     try:
-        values = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
-    return values if isinstance(values, dict) else {}

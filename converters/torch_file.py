@@ -1,7 +1,9 @@
-"""Reading a PyTorch state dict one tensor at a time, and without running code from it."""
+"""PyTorch's weight files, read one tensor at a time and without running code from them, and written."""
 
+import math
 import pickle
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -79,6 +81,39 @@ def without_prefix(state: StateDict, prefix: str) -> StateDict:
     if not all(key.startswith(prefix) for key in state):
         return state
     return {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+
+
+def on_disk(state: StateDict, folder: Path) -> dict[str, np.ndarray]:
+    """The values, mapped from a scratch file. The writers need all at once, which would double a model's memory."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for tensor in state.values():
+            file.write(tensor.read().data)
+        file.flush()
+        values = np.memmap(file, np.float32, "c")
+    parts = np.split(values, np.cumsum([math.prod(tensor.shape) for tensor in state.values()])[:-1])
+    return {key: part.reshape(state[key].shape) for key, part in zip(state, parts, strict=True)}
+
+
+def write_state_dict(path: Path, arrays: dict[str, np.ndarray], nested_under: tuple[str, ...] = ()) -> None:
+    """The inverse of `read_state_dict`. A write that fails raises an `OSError`, which neither library does."""
+    if path.suffix == ".safetensors":
+        path.touch()
+        mode = path.stat().st_mode  # safetensors would leave the file to its owner alone
+        try:
+            import_extra("safetensors.numpy").save_file(arrays, path, {"format": "pt"})  # `transformers` asks for that
+        except import_extra("safetensors").SafetensorError as error:
+            raise OSError(f"{path.name} could not be written: {error}") from None
+        path.chmod(mode)
+        return
+    torch = import_extra("torch")
+    contents: Any = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    for key in reversed(nested_under):
+        contents = {key: contents}
+    with path.open("wb") as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # from closing the archive after the file's own error
+            raise error.__context__ or error from None
 
 
 class _MappedFile:

@@ -1,26 +1,22 @@
 """A Walrus as upstream's released files: `walrus.pt` beside `extended_config.yaml`."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
-from jaxretro.backbones.walrus.config import INSIDE_ROW, OPEN_ROW, WALL_ROW, DatasetConfig
-from jaxretro.backbones.walrus.geometry import KERNELS
+from jaxretro.backbones.walrus.config import DatasetConfig
 from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.walrus import CONFIG
+from jaxretro.converters.walrus_config import write_run
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.converters.walrus_run import NESTED_UNDER, WEIGHT_FILES
 from jaxretro.core.binding import Binding, Transform
-from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.trajectory import Statistics
 from jaxretro.core.weights import Arrays
 
-_RESERVED = {"closed_boundary": WALL_ROW, "open_boundary": OPEN_ROW, "bias_correction": INSIDE_ROW}
 _SCALES = "trained_stats.yaml"
 _TRANSFORMED_STATISTICS = "a normalization_path with the statistics of the transformed fields, as jaxretro takes those"
 
@@ -48,16 +44,11 @@ def plan_walrus(sim: Walrus, out: Path) -> ExportPlan:
     def prepare(arrays: Arrays) -> Arrays:
         return {name.replace(f".in_{used}d.", ".in_3d."): array for name, array in arrays.items()} | arrays
 
-    values = {
-        "model": _model(config) | (_noise(noise, config.blocks) if noise else {}),
-        "trainer": _trainer(config),
-        "data": _data(config, sim.time_stride),
-        "finetuning_mods": _extras(config),
-    }
     kept = ["patch", "noise_per_frame"] + ["transforms", "datasets"] * bound + ["relative"] * config.relative
+    scales = {_SCALES: _statistics(config, sim.binding)} if scaled else {}
     return ExportPlan(
         weights={WEIGHT_FILES[0]: WeightFile(list(walrus_rows(config, noise)), NESTED_UNDER, prepare)},
-        configs={CONFIG: values} | ({_SCALES: _statistics(config, sim.binding)} if scaled else {}),
+        configs={CONFIG: write_run(config, noise, sim.time_stride)} | scales,
         model={key: unparse(sim.config)[key] for key in kept},
         binding=sim.binding if bound else None,
         differences=list(_differences(sim)),
@@ -122,111 +113,3 @@ def _transforms(config: WalrusConfig, binding: Binding) -> dict[str, Transform]:
             whole = (field, channel.transform) in listed and (channel.name, channel.transform) not in listed
             transforms[field if whole else channel.name] = channel.transform
     return transforms
-
-
-def _partial(target: str, **arguments: Any) -> dict[str, Any]:
-    return {"_target_": target, "_partial_": True, **arguments}
-
-
-def _model(config: WalrusConfig) -> dict[str, Any]:
-    def end(target: str, **arguments: Any) -> dict[str, Any]:
-        kernels, activation = [list(KERNELS) for _ in range(3)], _partial("torch.nn.SiLU")
-        return _partial(f"walrus.models.{target}", base_kernel_size3d=kernels, activation=activation, **arguments)
-
-    only_3d = config.dimensions == (3,) and config.forced_dimension == 3
-    return {
-        "_target_": "walrus.models.IsotropicModel",
-        # The scales are required, but serve only encoders that choose their strides at random.
-        "encoder": end("encoders.vstride_encoder.SpaceBagAdaptiveDVstrideEncoder", kernel_scales_seq=[]),
-        "decoder": end("decoders.vstride_decoder.AdaptiveDVstrideDecoder"),
-        "processor": _partial(
-            "walrus.models.spatiotemporal_blocks.space_time_split.SpaceTimeSplitBlock",
-            space_mixing=_partial(
-                "walrus.models.spatial_blocks.full_attention.FullAttention",
-                num_heads=config.heads,
-                mlp_dim=config.hidden and 2 * config.hidden,
-            ),
-            time_mixing=_partial(
-                "walrus.models.temporal_blocks.axial_time_attention.AxialTimeAttention",
-                num_heads=config.time_heads or config.heads,
-                bias_type="rel",
-            ),
-            channel_mixing=_partial("torch.nn.Identity"),
-        ),
-        "norm_layer": _partial("walrus.models.shared_utils.normalization.RMSGroupNorm"),
-        "groups": 1,  # it changes no output, but must divide the widths
-        "hidden_dim": config.width,
-        "intermediate_dim": config.inner,
-        "processor_blocks": config.blocks,
-        "include_d": list(config.dimensions),
-        "override_dimensionality": 3 if only_3d else 0,
-        "dim_key_override": None if only_3d else config.forced_dimension,
-        "causal_in_time": config.causal,
-        "jitter_patches": config.jitter,
-        "use_periodic_fixed_jitter": config.periodic_jitter == "axis",
-        "drop_path": config.drop_path,
-        "input_field_drop": config.field_drop,
-    }
-
-
-def _noise(noise: NoiseConfig, blocks: int) -> dict[str, Any]:
-    return {
-        "_target_": "walrus.models.IsotropicModelWithNoise",
-        "noise_type": "latent",
-        "noise_mode": "global",
-        "noise_dim": noise.features,
-        "mlp_layers": 2,
-        "noise_layernorm": True,
-        "noise_blocks": list(noise.chosen(blocks)),
-    }
-
-
-def _trainer(config: WalrusConfig) -> dict[str, Any]:
-    scope = "MeanStd" * config.centred + ("Global" if config.normalisation == "dataset" else "Samplewise")
-    return {
-        "_target_": "walrus.trainer.Trainer",
-        "revin": _partial(f"walrus.trainer.normalization_strat.{scope}RevNormalization"),
-        "prediction_type": "delta" if config.output == "increment" else "full",
-        "epsilon": config.epsilon,
-        "minimum_context": config.unscored_frames,
-        "masked_loss_for_objects": config.masked,
-    }
-
-
-def _data(config: WalrusConfig, stride: int) -> dict[str, Any]:
-    def functions(transforms: Mapping[str, Transform]) -> dict[str, str]:
-        return {field: f"torch.{name}" for field, name in transforms.items()}
-
-    def dataset(each: DatasetConfig) -> dict[str, Any]:
-        info: dict[str, Any] = {"field_transforms": functions(dict(each.transforms))}
-        info |= {key: path for key, path in [("path", each.folder), ("normalization_path", each.statistics)] if path}
-        if each.history:
-            # Upstream multiplies by this and rounds down.
-            share = each.history / config.history
-            info["step_downsample_factor"] = (
-                share if share * config.history >= each.history else math.nextafter(share, math.inf)
-            )
-        return info
-
-    rows = dict(config.fields)
-    return {
-        "field_index_map_override": {name: row for name, row in _RESERVED.items() if row not in rows.values()} | rows,
-        "module_parameters": {
-            "_target_": "walrus.data.MixedWellDataModule",
-            "batch_size": 1,
-            "prefetch_field_names": False,  # or it adds rows for whatever datasets it finds
-            "n_steps_input": config.history,
-            "n_steps_output": 1,
-            "min_dt_stride": stride,
-            "max_dt_stride": stride,
-            "global_field_transforms": functions(dict(config.transforms)),
-            "well_dataset_info": {each.name: dataset(each) for each in config.datasets},
-        },
-    }
-
-
-def _extras(config: WalrusConfig) -> dict[str, Any]:
-    extras: dict[str, Any] = {"ape_shape": list(config.positions)} if config.positions else {}
-    if config.rotary != "fixed":
-        extras |= {"learnable_rope": True, "rope_per_axis": config.rotary == "learned_per_axis"}
-    return extras

@@ -2,12 +2,13 @@ import gzip
 import json
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import DATA, as_vector
+from helpers import DATA
 
 import jaxretro
 from jaxretro import InputError, Trajectory
@@ -36,7 +37,7 @@ def edit_state(run, edit):
 
 def assert_same(sim, other):
     assert jax.tree.structure(sim.with_precision("highest")) == jax.tree.structure(other)
-    np.testing.assert_array_equal(as_vector(sim), as_vector(other))
+    chex.assert_trees_all_equal(named_arrays(sim), named_arrays(other))
 
 
 def test_the_tables_give_every_tensor_back_bit_for_bit(cases):
@@ -47,8 +48,7 @@ def test_the_tables_give_every_tensor_back_bit_for_bit(cases):
         for folder, rows in tables.items():
             ours = to_torch(list(rows), jax.device_get(named_arrays(sim)))
             theirs = torch.load(case.run / folder / "state.pth")
-            assert ours.keys() == theirs.keys()
-            assert all(np.array_equal(ours[key], theirs[key]) for key in ours)
+            chex.assert_trees_all_equal(ours, {key: tensor.numpy() for key, tensor in theirs.items()})
 
 
 def test_autoencoder_given_apart(run, tmp_path, probabilistic):

@@ -3,10 +3,12 @@ import functools
 import gzip
 import json
 import logging
+import resource
 import shutil
 import tracemalloc
 import zipfile
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint.format_utils
 import yaml
-from helpers import DATA, Extrapolator, edited_config, relative_error, seeded
+from helpers import DATA, Extrapolator, as_vector, edited_config, relative_error, seeded
 from typer.testing import CliRunner
 
 import jaxretro
@@ -98,7 +100,7 @@ def config_in(folder, name="config.yaml"):
 
 def assert_same(sim, other):
     assert describe(sim) == describe(other)
-    jax.tree.map(np.testing.assert_array_equal, named_arrays(sim), named_arrays(other))
+    chex.assert_trees_all_equal(named_arrays(sim), named_arrays(other))
 
 
 @jax.jit
@@ -248,7 +250,7 @@ def test_a_walrus_for_2d_alone_gets_the_encoder_that_upstream_requires(tmp_path)
     back = from_upstreams_files(tmp_path)
     assert (back.config.dimensions, back.config.forced_dimension) == ((3,), 3)
     renamed = {name.replace("in_3d", "in_2d"): array for name, array in named_arrays(back).items()}
-    jax.tree.map(np.testing.assert_array_equal, renamed, named_arrays(sim))
+    chex.assert_trees_all_equal(renamed, named_arrays(sim))
 
 
 RESERVED = {"fields": {"closed_boundary": 0, "open_boundary": 1, "bias_correction": 2, "u": 3}, "time_heads": 2}
@@ -335,6 +337,7 @@ def test_the_command_takes_a_run_folder_and_replaces_only_an_export(tmp_path_fac
     assert command(run, "--overwrite", "--allow-differences", "--without-noise") == ""
     assert_same(convert(tmp_path), small("poseidon", RAW))
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors", "jaxretro.json"}
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "logs").mkdir()
     (tmp_path / "data").symlink_to(run)
@@ -369,7 +372,21 @@ def test_a_failed_write_leaves_the_earlier_export_and_nothing_else(tmp_path, mon
     assert_same(convert(tmp_path / "out"), sim)
 
 
-def test_tensors_are_written_one_at_a_time_and_aligned(tmp_path):
+@pytest.mark.parametrize("family", ["lola", "poseidon"])
+@pytest.mark.parametrize("share", [0.9, 1], ids=["in the scratch copy", "in the library's writer"])
+def test_a_disk_that_fills_up_gives_the_systems_reason(family, share, tmp_path):
+    sim = small(family, RAW)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * 4 * as_vector(sim).size), limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            export(sim, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_tensors_are_laid_out_one_at_a_time_and_aligned(tmp_path):
     sim = small("lola", transformer=TRANSFORMER | {"width": 256, "blocks": 8})
     tracemalloc.start()
     export(sim, tmp_path / "out")

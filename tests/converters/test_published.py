@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import DATA, as_vector, edited_config, relative_error, seeded
+from helpers import DATA, edited_config, relative_error, seeded
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -17,6 +18,7 @@ from jaxretro import Binding, Channel, InputError, Trajectory
 from jaxretro.cli.commands import app
 from jaxretro.cli.inspection import inspect_path
 from jaxretro.converters import convert
+from jaxretro.core.weights import named_arrays
 
 WALRUS, POSEIDON, LOLA = DATA / "walrus/periodic_2d", DATA / "poseidon/resampled", DATA / "lola/variants/pixels_half"
 CONFIG, COMMIT = "extended_config.yaml", "0123456789abcdef0123456789abcdef01234567"
@@ -101,7 +103,7 @@ def test_a_fine_tune_from_the_hub_records_its_commit(walrus, tmp_path, monkeypat
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     command("convert", "polymathic-ai/walrus_ft_CE-RM", tmp_path / "out", "--revision", "v2")
     sim, recorded = jaxretro.load(tmp_path / "out"), f"polymathic-ai/walrus_ft_CE-RM@{COMMIT}"
-    np.testing.assert_array_equal(as_vector(sim), as_vector(walrus["periodic_2d"].sim))
+    chex.assert_trees_all_equal(named_arrays(sim), named_arrays(walrus["periodic_2d"].sim))
     assert f"  From the hub: {recorded}" in inspect_path(tmp_path / "out", False)
     tuned = jaxretro.configure(sim, jitter=True).adapt(walrus["periodic_2d"].data, jax.random.key(0))
     assert tuned.hub_commit == recorded

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_every_tensor_survives_converting_saving_and_loading(walrus, name, tmp_p
     sim = load(tmp_path / "checkpoint")
     assert sim.config == walrus[name].sim.config
     tensors = to_torch(list(walrus_rows(sim.config, sim.noise_config)), jax.device_get(named_arrays(sim)))
-    np.testing.assert_equal(tensors, {key: tensor.numpy() for key, tensor in stored(walrus[name]).items()})
+    chex.assert_trees_all_equal(tensors, {key: tensor.numpy() for key, tensor in stored(walrus[name]).items()})
 
 
 def test_a_run_gives_its_latest_checkpoint_also_when_moved(walrus, tmp_path, monkeypatch):
@@ -63,7 +64,7 @@ def test_a_run_gives_its_latest_checkpoint_also_when_moved(walrus, tmp_path, mon
         torch.save({"app": {"model": state, "optimizer": {}}}, run / f"checkpoints/step_{step}/full_checkpoint.pt")
     shutil.copy(case.folder / "extended_config.yaml", run)
     for source in (run, run / "checkpoints", run / "checkpoints/step_10/full_checkpoint.pt"):
-        np.testing.assert_array_equal(as_vector(convert(source)), as_vector(case.sim))
+        chex.assert_trees_all_equal(named_arrays(convert(source)), named_arrays(case.sim))
     (run / "checkpoints/last").symlink_to("/elsewhere/checkpoints/step_9")
     assert not as_vector(convert(run)).any()
 
@@ -74,7 +75,7 @@ def test_the_hub_id_fetches_the_config_and_the_weights(walrus, monkeypatch):
         return str(walrus["periodic_2d"].folder)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    np.testing.assert_array_equal(as_vector(convert("polymathic-ai/walrus")), as_vector(walrus["periodic_2d"].sim))
+    chex.assert_trees_all_equal(named_arrays(convert("polymathic-ai/walrus")), named_arrays(walrus["periodic_2d"].sim))
     with pytest.raises(InputError, match="does not exist"):
         convert("runs/walrus")
 

@@ -58,9 +58,8 @@ def test_a_rollout_is_the_trainers(name, gas, tmp_path):
     forecast = sim.binding.transformed(np.asarray(rollout(sim, data[:given], 2)[0]))
     assert relative_error(forecast[:, ::3, ::3], EXPECTED[name]) < 1e-5
     if name == "poseidon_by_sample":
-        prediction = jax.jit(lambda *window: sim.predict(*window, None, KEY[None], False))(
-            TrainingWindows(sim, [data]).stack([0])
-        )
+        window = TrainingWindows(sim, [data]).stack([0]).window
+        prediction = jax.jit(lambda window: sim.predict(window, None, KEY[None], False))(window)
         loss = np.abs(prediction.forecast[0] - prediction.target).mean()
         np.testing.assert_allclose(loss, EXPECTED[f"{name}_loss"], rtol=1e-5)
 
@@ -160,6 +159,12 @@ def test_a_key_that_may_change_the_result_is_refused_by_name(tmp_path, changes, 
         convert(write_run(tmp_path / "run", RUNS["walrus_by_sample"], changes))
 
 
+def test_a_section_is_required_even_if_all_its_keys_have_defaults(tmp_path):
+    values = RUNS["walrus_by_sample"] | {"data": {"field_index_map_override": {"u": 3}}}
+    with pytest.raises(InputError, match=r"data\.module_parameters is missing"):
+        convert(write_run(tmp_path / "run", values))
+
+
 def test_keys_that_change_no_forecast_pass(by_dataset, tmp_path):
     changes = loader(batch_size=2, max_dt_stride=5, well_dataset_info={"gas": {"include_filters": []}})
     changes["data"] |= {"transform": {"train": {"_target_": "the_well.data.augmentation.RandomRotation90", "p": 1.0}}}
@@ -180,6 +185,8 @@ def test_a_poseidon_keeps_the_trainers_order_and_refuses_other_data(gas, tmp_pat
         sim.bind(Trajectory(data.fields, names=data.names))
     with pytest.raises(InputError, match="does not resample"):
         rollout(sim, data.resized((16, 16)), 1)
+    with pytest.raises(InputError, match="Walrus's trainer, which takes no lead_time"):
+        convert(tmp_path / "run", lead_time=0.1)
     with pytest.raises(InputError, match="Only a bilinear Resize"):
         convert(write_run(tmp_path / "other", RUNS["poseidon_resized"], {"model": {"image_size": 16}}))
 

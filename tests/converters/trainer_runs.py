@@ -9,7 +9,7 @@ from helpers import DATA, merged, seeded, seeded_weight
 
 from jaxretro import write_well
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
-from jaxretro.converters.poseidon_config import Wrapper
+from jaxretro.converters.poseidon_config import wrapped_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.table import as_state_dict
 from jaxretro.core.binding import Binding
@@ -80,7 +80,7 @@ def write_run(folder, values, changes=None):
     if values["model"] is WALRUS:
         shutil.copy(DATA / "walrus/periodic_2d/walrus.pt", folder / "coalesced.pth")
         return folder
-    config = PoseidonConfig(**Wrapper(**values["model"]).translate())
+    config = PoseidonConfig(**wrapped_settings(values, folder)[0])
     tensors = as_state_dict(list(poseidon_rows(config)), named_arrays(blank(Poseidon, config, Binding(), None)))
     state = {f"inner_model.{key}": torch.tensor(seeded_weight(key, each.shape) / 2) for key, each in tensors.items()}
     torch.save({"app": {"model": state}}, folder / "full_checkpoint.pt")
