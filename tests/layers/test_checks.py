@@ -121,7 +121,9 @@ def test_mixed_precision_runs_on_the_cpu_of_a_machine_with_a_gpu(probabilistic, 
 
 
 def test_pallas_is_not_imported_on_a_cpu():
-    code = "import sys, jaxretro.cli.demo; sys.exit('jax.experimental.pallas' in sys.modules)"
+    code = "import sys, jaxretro.cli.demo; "
+    code += "jaxretro.core.family.find_family('walrus'); "
+    code += "sys.exit(bool({'jax.experimental.pallas', 'jaxretro.layers.accelerated'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
