@@ -54,17 +54,7 @@ def convert(
         config: the config's file, if it is not where upstream keeps it.
         revision: for a hub id, a branch, a tag or a commit. The simulator records the commit as `hub_commit`.
         family: the only one to try, where several would recognise the source.
-
-    Keyword Args:
-        autoencoder (path): Lola's autoencoder, as a run folder or weight file, if `source` does not hold or link to it.
-        context (int): how many frames a rollout gives the network. By default as the config says, or else 1.
-        jitter (bool): whether Walrus shifts its patches at random; as its config says by default.
-        patch (int | Sequence[int]): Walrus's patch size, for all axes or for each; by default it follows from the grid.
-        lead_time (float): how far one application of Poseidon advances, in its own units; 0.05 by default.
-        channels (Sequence[str]): for a Poseidon that is trained on your system already, its inputs' names, in order.
-        data (path): the dataset whose mean and deviation standardise those. Not for a run of Walrus's trainer.
-        binding (Binding): in place of both, its channels in order, with their scales.
-        predicts (str): whether such a Poseidon gives the next `state`, the default, or the `change` to it.
+        **options: those that the family's converter takes, such as `context`. None stands for the default.
     """
     converters = _installed_converters() if family is None else {family: _converter_of(family)}
     repositories = {name: files for each in converters.values() for name, files in each.hub.items()}

@@ -7,17 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxretro._util.errors import InputError
 from jaxretro.backbones.lola.config import LabelConfig, Saturation
-from jaxretro.converters.config_table import (
-    ABSENT,
-    ConfigTable,
-    Key,
-    OptionalSection,
-    Values,
-    inert,
-    only,
-    read_config,
-    to_ours,
-)
+from jaxretro.converters import config_table
+from jaxretro.converters.config_table import ABSENT, ConfigTable, Key, OptionalSection, Values, inert, only
 
 LOGGED_SCALARS = ("rayleigh", "prandtl", "rho0")
 # For runs older than `dataset.param_names`.
@@ -215,8 +206,8 @@ _ROLLOUTS: ConfigTable = {
 def read_autoencoder(values: Values, path: Path) -> tuple[Values, Values]:
     """The run's values, and our settings. These have a `binding` if the run names its dataset."""
     table = AUTOENCODER_RUN if values.get("dataset") is None else {**AUTOENCODER_RUN, "dataset": DATASET}
-    run = read_config(table, values, path, _checked)
-    return run, to_ours(table, run)
+    run = config_table.read_config(table, values, path, _checked)
+    return run, config_table.to_ours(table, run)
 
 
 def read_emulator(values: Values, path: Path, context: int | None) -> tuple[Values, Values]:
@@ -226,14 +217,14 @@ def read_emulator(values: Values, path: Path, context: int | None) -> tuple[Valu
         table = {"val_eval": OptionalSection(_ROLLOUTS, sampling=OptionalSection(_SAMPLING)), **DIFFUSION_RUN}
         if values.get("sampling") is None:  # the rollouts' then holds
             del table["sampling"]
-    run = read_config(table, values, path, _checked)
+    run = config_table.read_config(table, values, path, _checked)
     run["surrogate"], rollouts = run.get("denoiser") or run["surrogate"], run["val_eval"]
     if context is None and rollouts["context"] != rollouts["overlap"]:
         raise InputError(
             f"the run's val_eval.context is {rollouts['context']} and its val_eval.overlap {rollouts['overlap']}, "
             "but here one number serves as both; choose it with --context or context="
         )
-    return run, to_ours(table, run) | {"label": _read_label(run["dataset"], run["surrogate"])}
+    return run, config_table.to_ours(table, run) | {"label": _read_label(run["dataset"], run["surrogate"])}
 
 
 def _checked(run: Values) -> Values:

@@ -12,17 +12,11 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.lola import AutoencoderConfig, Lola, LolaAutoencoder, LolaDiffusionConfig
 from jaxretro.backbones.lola.label import for_plain_labels
+from jaxretro.converters import lola_config
 from jaxretro.converters.config_table import Values, to_theirs
 from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.lola import AUTOENCODER, CONFIG, WEIGHTS
-from jaxretro.converters.lola_config import (
-    AUTOENCODER_RUN,
-    DATASET,
-    DIFFUSION_RUN,
-    EMULATOR_RUN,
-    LOGGED_SCALARS,
-    logged_scalars,
-)
+from jaxretro.converters.lola_config import LOGGED_SCALARS, logged_scalars
 from jaxretro.converters.lola_keys import CONSTANT_MODULATION, NOISE_HEADS, autoencoder_rows, emulator_rows
 from jaxretro.core.binding import Binding
 from jaxretro.core.noise import NoiseConfig
@@ -39,7 +33,7 @@ def plan_autoencoder(sim: LolaAutoencoder, out: Path) -> ExportPlan:
 def plan_lola(sim: Lola, out: Path) -> ExportPlan:
     config, noise, binding = sim.config, _upstream_noise(sim), _with_natural_logarithms(sim.binding)
     sizes = {"space_axes": config.space_axes, "label_features": config.label_features}
-    table = DIFFUSION_RUN if isinstance(config, LolaDiffusionConfig) else EMULATOR_RUN
+    table = lola_config.DIFFUSION_RUN if isinstance(config, LolaDiffusionConfig) else lola_config.EMULATOR_RUN
     run = to_theirs(table, SimpleNamespace(**vars(config), **sizes, binding=binding, noise=noise)) | {"ae_run": None}
     plan = ExportPlan(
         weights={WEIGHTS: WeightFile(list(emulator_rows(config, noise)), prepare=partial(_upstream_heads, sim, noise))},
@@ -74,11 +68,8 @@ def _upstream_noise(sim: Lola) -> NoiseConfig | None:
     if (noise := sim.noise_config) is None:
         return None
     half, blocks = NoiseConfig(features=noise.features, blocks="half"), sim.config.transformer.blocks
-    return (
-        half
-        if sim.config.label and noise.chosen(blocks) == half.chosen(blocks)
-        else NoiseConfig(features=noise.features)
-    )
+    is_half = sim.config.label and noise.chosen(blocks) == half.chosen(blocks)
+    return half if is_half else NoiseConfig(features=noise.features)
 
 
 def _upstream_heads(sim: Lola, noise: NoiseConfig | None, arrays: Arrays) -> Arrays:
@@ -100,7 +91,7 @@ def _upstream_heads(sim: Lola, noise: NoiseConfig | None, arrays: Arrays) -> Arr
 
 def _autoencoder_run(config: AutoencoderConfig, binding: Binding, axes: int) -> Values:
     settings = SimpleNamespace(autoencoder=config, binding=binding, space_axes=axes, label=None)
-    return to_theirs({**AUTOENCODER_RUN, "dataset": DATASET}, settings)
+    return to_theirs({**lola_config.AUTOENCODER_RUN, "dataset": lola_config.DATASET}, settings)
 
 
 def _with_natural_logarithms(binding: Binding) -> Binding:

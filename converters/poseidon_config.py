@@ -9,15 +9,9 @@ from pydantic import BeforeValidator, Field
 
 from jaxretro._util.errors import listing
 from jaxretro.backbones.walrus.config import Conventions
+from jaxretro.converters import walrus_trainer
 from jaxretro.converters.config_table import ConfigTable, Key, Values, inert, only, read_config, to_ours
-from jaxretro.converters.walrus_trainer import (
-    TRAINER_RUN,
-    check_trainer,
-    instance,
-    require_padding,
-    sample_transforms,
-    trainer_settings,
-)
+from jaxretro.converters.walrus_trainer import TRAINER_RUN, instance
 from jaxretro.core.binding import Binding
 
 log = logging.getLogger(__name__)
@@ -87,10 +81,12 @@ def scot_settings(values: Values, path: Path | str = "config.json") -> Values:
 def wrapped_settings(values: Values, path: Path) -> tuple[Values, Binding]:
     """The binding has no channels yet: those are the data's."""
     run = read_config({"model": _WRAPPER, **TRAINER_RUN}, values, path, _checked)
-    check_trainer(run["trainer"], path, is_random=False)
+    walrus_trainer.check_trainer(run["trainer"], path, is_random=False)
     _warn_of_dropout(run["model"], path)
     # The wrapper gives ScOT the last frame, at a lead time of 0.05. Earlier frames serve only a sample's own scales.
-    trainer = trainer_settings(run, history=1 if "Global" in run["trainer"]["revin"]["_target_"] else None)
+    trainer = walrus_trainer.trainer_settings(
+        run, history=1 if "Global" in run["trainer"]["revin"]["_target_"] else None
+    )
     conventions = {each.name: trainer[each.name] for each in dataclasses.fields(Conventions) if each.name in trainer}
     settings = to_ours(_WRAPPER, run["model"]) | {
         "trainer": conventions,
@@ -98,7 +94,7 @@ def wrapped_settings(values: Values, path: Path) -> tuple[Values, Binding]:
         "lead_time": 0.05,
     }
     binding, size = Binding(time_stride=trainer["time_stride"]), run["model"]["image_size"]
-    if list(sample_transforms(run["data"])):
+    if list(walrus_trainer.sample_transforms(run["data"])):
         binding = dataclasses.replace(
             binding, grid=(size, size) if isinstance(size, int) else size, resampling="linear"
         )
@@ -112,13 +108,13 @@ def _warn_of_dropout(scot: Values, path: Path | str) -> None:
 
 
 def _checked(run: Values) -> Values:
-    require_padding(run["data"], 2)
+    walrus_trainer.require_padding(run["data"], 2)
     loader, size = run["data"]["module_parameters"], run["model"]["image_size"]
     transforms_fields = loader["global_field_transforms"] or any(
         each["field_transforms"] for each in loader["well_dataset_info"].values()
     )
     wanted = {"target_size": size if isinstance(size, int) else list(size), "interpolation_mode": "bilinear"}
-    for key, transform in sample_transforms(run["data"]):
+    for key, transform in walrus_trainer.sample_transforms(run["data"]):
         given = {name: _one_if_square(value) for name, value in transform.items() if value and name != "_target_"}
         if transforms_fields or not str(transform["_target_"]).endswith(".Resize") or given != wanted:
             raise ValueError(

@@ -12,30 +12,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxretro.backbones.walrus import WalrusConfig
 from jaxretro.backbones.walrus.geometry import KERNELS
-from jaxretro.converters.config_table import (
-    ABSENT,
-    ConfigTable,
-    Key,
-    Values,
-    inert,
-    only,
-    read_config,
-    schema,
-    to_ours,
-    to_theirs,
-)
-from jaxretro.converters.walrus_trainer import (
-    TRAINER_RUN,
-    classes,
-    instance,
-    require_padding,
-    sample_transforms,
-    trainer_settings,
-)
+from jaxretro.converters import config_table, walrus_trainer
+from jaxretro.converters.config_table import ABSENT, ConfigTable, Key, Values, inert, only
+from jaxretro.converters.walrus_trainer import TRAINER_RUN, classes, instance
 from jaxretro.core.noise import NoiseConfig
 
 _PLAIN, _NOISY = "IsotropicModel", "IsotropicModelWithNoise"
 _Kernels = tuple[Literal[8], Literal[4]]
+_Grid = tuple[PositiveInt, PositiveInt, PositiveInt]
 
 
 def _convolutions(path: str) -> ConfigTable:
@@ -72,6 +56,7 @@ def _read_noise_blocks(model: Values) -> str | tuple[int, ...]:
 
 
 _NORM = instance("walrus.models.shared_utils.normalization.RMSGroupNorm", "eps affine")
+_OptionalNorm = config_table.schema(_NORM) | None
 _PROCESSOR: ConfigTable = {
     **_block("spatiotemporal_blocks.space_time_split.SpaceTimeSplitBlock", "causal_in_time"),
     "space_mixing": {
@@ -108,8 +93,8 @@ _MODEL: ConfigTable = {
     },
     "decoder": _convolutions("decoders.vstride_decoder.AdaptiveDVstrideDecoder"),
     "processor": _PROCESSOR,
-    "norm_layer": Key(schema(_NORM) | None, None, write=lambda our: to_theirs(_NORM, our)),
-    **{f"{part}_norm_layer": Key(schema(_NORM) | None, None) for part in ("encoder", "processor", "decoder")},
+    "norm_layer": Key(_OptionalNorm, None, write=lambda our: config_table.to_theirs(_NORM, our)),
+    **{f"{part}_norm_layer": Key(_OptionalNorm, None) for part in ("encoder", "processor", "decoder")},
     "groups": Key(Any, None, write=1),  # it changes no output, but must divide the widths
     "hidden_dim": Key(PositiveInt, 768, "width"),
     "intermediate_dim": Key(PositiveInt, 192, "inner"),
@@ -142,12 +127,7 @@ _NOISE: ConfigTable = {
     **inert("num_samples noise_field_idx"),
 }
 _EXTRAS: ConfigTable = {
-    "ape_shape": Key(
-        tuple[PositiveInt, PositiveInt, PositiveInt] | None,
-        None,
-        "positions",
-        write=lambda our: our.positions or ABSENT,
-    ),
+    "ape_shape": Key(_Grid | None, None, "positions", write=lambda our: our.positions or ABSENT),
     "learnable_rope": Key(bool, False, "rotary", _read_rotary, lambda our: ABSENT if our.rotary == "fixed" else True),
     "rope_per_axis": Key(bool, False, write=lambda our: ABSENT if our.rotary == "fixed" else our.rotary != "learned"),
 }
@@ -156,19 +136,19 @@ _NETWORK: ConfigTable = {"model": {**_MODEL, **_NOISE}, "finetuning_mods": _EXTR
 
 def read_run(values: Values, path: Path) -> Values:
     extras = values.get("finetuning_mods") or {}
-    return read_config({**_NETWORK, **TRAINER_RUN}, values | {"finetuning_mods": extras}, path, _checked)
+    return config_table.read_config({**_NETWORK, **TRAINER_RUN}, values | {"finetuning_mods": extras}, path, _checked)
 
 
 def walrus_settings(run: Values, history: int | None) -> tuple[Values, NoiseConfig | None]:
     """Those of a `WalrusConfig`, with `time_stride`."""
-    settings, has_noise = trainer_settings(run, history) | to_ours(_NETWORK, run), run["model"]["_target_"] == _NOISY
-    noise = settings.pop("noise")
+    settings = walrus_trainer.trainer_settings(run, history) | config_table.to_ours(_NETWORK, run)
+    noise, has_noise = settings.pop("noise"), run["model"]["_target_"] == _NOISY
     return settings | {"noise_per_frame": has_noise}, NoiseConfig(**noise) if has_noise else None
 
 
 def write_run(config: WalrusConfig, noise: NoiseConfig | None, time_stride: int) -> Values:
     table = {**_NETWORK, **TRAINER_RUN} if noise else {**_NETWORK, "model": _MODEL, **TRAINER_RUN}
-    return to_theirs(table, SimpleNamespace(**vars(config), noise=noise, time_stride=time_stride))
+    return config_table.to_theirs(table, SimpleNamespace(**vars(config), noise=noise, time_stride=time_stride))
 
 
 def _checked(run: Values) -> Values:
@@ -180,7 +160,7 @@ def _checked(run: Values) -> Values:
         )
     if not data["field_index_map_override"]:
         raise ValueError("data.field_index_map_override is missing; a run's extended_config.yaml has it")
-    require_padding(data, 3)
-    for key, transform in sample_transforms(data):
+    walrus_trainer.require_padding(data, 3)
+    for key, transform in walrus_trainer.sample_transforms(data):
         raise ValueError(f"{key} is {transform['_target_']}, which changes what the network sees")
     return run
