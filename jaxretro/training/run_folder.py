@@ -193,17 +193,18 @@ class RunFolder:
     def require_same_run(self) -> None:
         """Completes the record with the data's checksums, and refuses a folder whose checkpoints are another run's."""
         stored = read_record(self.path) if checkpoint.step_folders(self.path) else {}
-        unreadable = self.record["unreadable_frames"] = {}
+        unreadable = self.record["unreadable_frames"] = stored.get("unreadable_frames", {})
+        if "validation_checksum" in stored:  # it still holds after a stretch with no validation
+            self.record["validation_checksum"] = stored["validation_checksum"]
         for split, data in self._splits.items():
-            earlier = stored.get("unreadable_frames", {}).get(split, [])
-            self.record[f"{split}_checksum"], unreadable[split] = checksum_data(data, earlier)
+            self.record[f"{split}_checksum"], unreadable[split] = checksum_data(data, unreadable.get(split, []))
         # Validation losses choose the best checkpoint, so all must be of the same windows.
         free = _FREE_SETTINGS | (set() if (self.path / checkpoint.BEST).exists() else {"validation_batches"})
         if self.record.get("family"):  # the settings decide such a start, but for last bits that depend on the compiler
             free.add("start_checksum")
         differences = [
             _OTHER.get(key, f"its {key} is {stored.get(key)}, not {value}")
-            for key, value in ({"validation_checksum": None} | self.record).items()
+            for key, value in self.record.items()
             if key not in free and stored.get(key, value) != value
         ]
         if earlier_runs.had_other_data(stored, self._splits["train"]):
