@@ -1,9 +1,8 @@
-"""The results of all cells that a folder holds, as Markdown: the scores, and the goals met or missed."""
+"""The scores of all cells that a folder holds, as Markdown."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -19,8 +18,7 @@ _PREFACE = """\
 
 Small models on simulated data, with {members} members. A trajectory's score is its mean over frames, fields and seeds.
 A figure is the median over trajectories, with a 95% bootstrap interval over those; it does not cover the choice of
-seeds, so the CRPS gain is also given for each. Gains are over `finetuned`, on the seeds that both rows have.
-"""
+seeds, so the CRPS gain is also given for each. Gains are over `finetuned`, on the seeds that both rows have."""
 _UNEQUAL = "**unequal compute**"
 _COLUMNS = (
     "Model",
@@ -54,9 +52,8 @@ class Results:
         """Those that all of these rows have."""
         return sorted(set.intersection(*(set(self.rows.get(row, ())) for row in rows)))
 
-    def median(self, row: str, metric: str) -> Interval | None:
-        seeds = self.seeds(row)
-        return bootstrap_median(self._mean(row, metric, seeds)) if seeds else None
+    def median(self, row: str, metric: str) -> Interval:
+        return bootstrap_median(self._mean(row, metric, self.seeds(row)))
 
     def gain(self, row: str, over: str, metric: str = "crps") -> Interval | None:
         """How much lower `row` scores, in percent."""
@@ -73,33 +70,9 @@ class Results:
         return np.mean([self.rows[row][seed][metric] for seed in seeds], axis=0)
 
 
-class Goal(NamedTuple):
-    """On the gain of `row` over another, or with no other on its median."""
-
-    text: str
-    row: str
-    over: str | None
-    metric: str
-    is_met: Callable[[float], bool]
-    digits: str = ".1f"
-
-    def measure(self, results: Results) -> Interval | None:
-        return results.gain(self.row, self.over, self.metric) if self.over else results.median(self.row, self.metric)
-
-
-GOALS = (
-    Goal("`paper`: CRPS at least 20% below `finetuned`", PAPER, FINETUNED, "crps", lambda gain: gain >= 20),
-    Goal("`paper`: CRPS below `climatology`, %", PAPER, "climatology", "crps", lambda gain: gain > 0),
-    Goal("`ours`: CRPS at least 5% below `paper`", OURS, PAPER, "crps", lambda gain: gain >= 5),
-    Goal("`ours`: spread-skill from 0.9 to 1.1", OURS, None, "ssr", lambda ssr: 0.9 <= ssr <= 1.1, ".2f"),
-    Goal("`ours`: spectral error at least 50% below `paper`", OURS, PAPER, "spectral_error", lambda gain: gain >= 50),
-)
-
-
 def write_table(out: Path, split: str, scoring: ScoringConfig) -> Path:
-    groups = gather(out, split, scoring)
-    lines = [_PREFACE.format(split=split, members=scoring.members), "## Goals\n", *_goals(groups)]
-    for (system, family), results in groups.items():
+    lines = [_PREFACE.format(split=split, members=scoring.members)]
+    for (system, family), results in gather(out, split, scoring).items():
         lines += [f"\n## {family} on {system}\n", *_markdown(_COLUMNS, (_line(results, row) for row in results.rows))]
         if not results.had_equal_compute(*results.compute):
             lines.append(_compute_note(results))
@@ -152,25 +125,6 @@ def _compute_note(results: Results) -> str:
         for row, runs in results.compute.items()
     )
     return f"\nThese runs had {_UNEQUAL}, so not all gains are a method's own. Network calls: {'; '.join(rows)}."
-
-
-def _goals(groups: dict[tuple[str, str], Results]) -> Iterator[str]:
-    lines, met, measured = [], np.zeros(len(GOALS), int), np.zeros(len(GOALS), int)
-    for (system, family), results in groups.items():
-        line = [system, family]
-        for index, goal in enumerate(GOALS):
-            if (figure := goal.measure(results)) is None:
-                line.append("not run")
-                continue
-            if not results.had_equal_compute(goal.row, goal.over or goal.row):
-                line.append(f"{_UNEQUAL}: {_figure(figure, goal.digits)}")
-                continue
-            is_met = goal.is_met(figure.median) and not results.blow_ups(goal.row)
-            met[index], measured[index] = met[index] + is_met, measured[index] + 1
-            line.append(f"{'met' if is_met else '**missed**'}: {_figure(figure, goal.digits)}")
-        lines.append(line)
-    totals = ["all", "", *(f"met in {count} of {total}" for count, total in zip(met, measured, strict=True))]
-    return _markdown(["System", "Family", *(goal.text for goal in GOALS)], [*lines, totals])
 
 
 def _figure(interval: Interval | None, digits: str) -> str:

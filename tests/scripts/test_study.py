@@ -130,14 +130,12 @@ def test_the_table_flags_unequal_compute_but_not_the_rounding_of_steps(tmp_path)
     text = table(0, longer=longer)
     assert re.findall(r"`(\w+)` \(\*\*unequal", text) == ["longer"]
     assert "`finetuned` 9,600; `longer` 16,000" in text
-    assert "| all |  | met in 0 of 1 |" in text
     text = table(1, paper=longer)
     assert "`paper` 9,600 or 16,000" in text
-    assert "| lola | **unequal compute**: 0.0" in text
-    assert "| all |  | met in 0 of 0 |" in text
+    assert re.findall(r"`(\w+)` \(\*\*unequal", text) == ["paper", "longer"]
 
 
-def test_the_table_pairs_seeds_and_reports_misses(tmp_path):
+def test_the_table_pairs_seeds(tmp_path):
     scoring = cell_config(Cell(0, "kolmogorov", "lola")).scoring
     # CRPS, spread-skill ratio and spectral error. Only the first seed has `ours`.
     seeds = [
@@ -149,15 +147,16 @@ def test_the_table_pairs_seeds_and_reports_misses(tmp_path):
             write_run(tmp_path, seed, row, scoring, crps, ssr, error)
     lines = [line.split(" | ") for line in write_table(tmp_path, "test", scoring).read_text().splitlines()]
     rows = {line[0].strip("| `"): [cell.split(" [")[0] for cell in line[1:]] for line in lines}
-    assert rows["kolmogorov"] == ["lola", "met: 40.0", "**missed**: -9.1", "**missed**: 3.0", "met: 1.00", "met: 75.0"]
+    assert rows["ours"] == ["1", "0.970", "1.00", "1.00", "0.100", "51.5", "51.5", "0.0"]
+    assert rows["climatology"] == ["2", "1.10", "1.00", "1.00", "1.00", "45.0", "45.0, 45.0", "0.0"]
     assert rows["paper"] == ["2", "1.20", "1.00", "0.800", "0.400", "40.0", "50.0, 30.0", "0.0"]
     assert "## lola" not in write_table(tmp_path, "valid", scoring).read_text()
 
 
-def test_a_row_that_blows_up_meets_no_goal(tmp_path):
+def test_the_table_counts_blow_ups_that_a_gain_hides(tmp_path):
     scoring = cell_config(Cell(0, "kolmogorov", "lola")).scoring
     write_run(tmp_path, 0, "finetuned", scoring, crps=2)
     write_run(tmp_path, 0, "paper", scoring, blown_up=[True] * 3 + [False] * 5)
     text = write_table(tmp_path, "test", scoring).read_text()
-    assert "| lola | **missed**: 50.0" in text
+    assert "| 50.0 [50.0, 50.0] |" in text
     assert "over all seeds: `paper` 3." in text
