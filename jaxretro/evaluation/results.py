@@ -32,9 +32,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """
+    """What `evaluate` gives: every score, and their medians and intervals over trajectories.
+
     Attributes:
-        scores: each of `ALL_METRICS` over `(model, trajectory, lead, field)`, with spectra, rank histograms and scores
+        scores: each metric over `(model, trajectory, lead, field)`, with spectra, rank histograms and scores
             by ensemble size; its attributes record the method. `lead` counts frames of the data after the last one
             given. A score is infinite where a member is not finite, and NaN where it does not apply: past the end of a
             shorter trajectory, or the spread of one member. `blown_up` also marks a member that is finite but far off.
@@ -125,6 +126,7 @@ class Evaluation:
         ]
 
     def median(self, model: str, metric: str = "crps") -> Interval:
+        """The median over trajectories and its 95% interval, as `(median, low, high)`."""
         return bootstrap.bootstrap_median(self.per_trajectory(model, metric))
 
     def improvement(self, model: str, baseline: str, metric: str = "crps") -> Interval:

@@ -55,6 +55,15 @@ def vrmse(forecast: Forecast, truth: Truth, conventions: str = DEFAULT) -> Score
     """The RMSE of the ensemble mean, over the root of the truth's variance in space plus a little.
 
     By default that is 1e-6 of the field's variance over all these frames, and a field that never varies has NaN.
+
+    Args:
+        forecast: `(member, time, *space, channel)`. For one field, leave the channel axis out; the keyword
+            `channels=True` or `False` says which is meant, where the shape does not.
+        truth: the shape of one member.
+        conventions: `unit_free`, `paper`, `lola` or `the_well`.
+
+    Returns:
+        `(time, channel)`, or `(time,)` for one field.
     """
     forecast, truth = as_ensemble(forecast, truth)
     scale = vrmse_scale(*grid_moments(truth), truth[0, ..., 0].size, conventions)
@@ -88,7 +97,10 @@ def pooled_deviation(
 
 @or_one_field
 def spread_skill_ratio(forecast: Forecast, truth: Truth, conventions: str = DEFAULT) -> Score:
-    """Spread over skill, times sqrt((M + 1) / M): near 1 if calibrated, and below 1 if overconfident."""
+    """Spread over skill, times sqrt((M + 1) / M): near 1 if calibrated, and below 1 if overconfident.
+
+    It takes and gives the same as `vrmse`, with `channels=` too.
+    """
     forecast, truth = as_ensemble(forecast, truth)
     members, epsilon = len(forecast), find_conventions(conventions).ratio_epsilon
     corrected = spread(forecast, channels=True) * ((members + 1) / members) ** 0.5
