@@ -57,7 +57,9 @@ plugins:
           options:
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
+            show_signature_annotations: true
             show_root_heading: true
             show_source: false
             docstring_section_style: list
