@@ -198,7 +198,7 @@ def rollout(
         sim = sim.with_precision(precision or sim.precision)
         if out is None:
             fit = estimate_forecast(sim, dataset[trajectory], **options)
-            print(f"{fit}\nFLOPs of matrix products in a chunk, over all devices: {fit.flops:.3g}")
+            print(f"{fit}\nFLOPs of matmuls in a chunk, over all devices: {fit.flops:.3g}")
             return
     cache_compilations()
     members, steps = write_forecast(sim, dataset[trajectory], out, seed=seed, overwrite=overwrite, **options)
@@ -250,7 +250,7 @@ def evaluate(
         inputs = open_inputs(checkpoints, data, split, trajectories, baseline, precision, limits)
         if out is None:
             fit = estimate_evaluation(inputs, **options)
-            print(f"{fit}\nFLOPs of matrix products in the largest row's chunk: {fit.flops:.3g}")
+            print(f"{fit}\nFLOPs of matmuls in the largest row's chunk: {fit.flops:.3g}")
             return
     evaluation = run_evaluation(inputs, out, overwrite=overwrite, seed=seed, **options)
     print_summary(evaluation)

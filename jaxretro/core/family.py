@@ -68,7 +68,9 @@ class Family:
     def __post_init__(self) -> None:
         if not dataclasses.is_dataclass(self.config) or self.config.__hash__ is None:
             raise InputError(f"the config of the family {self.name} must be a frozen dataclass, to be static under jit")
-        _by_class[self.simulator] = self
+        if _by_class.get(self.simulator, self).name != self.name:
+            raise InputError(f"the family {self.name} needs a class of its own, and not {self.simulator.__name__}")
+        _by_class[self.simulator], self.simulator.family = self, self.name or None
 
     def parse(self, values: object, source: object = "model") -> Any:
         """The config with these settings."""

@@ -33,6 +33,8 @@ class Simulator(Tunable):
         objective: the loss that it trains on while it has no noise branch.
     """
 
+    #: The name of the `Family` that this class has, or inherits. The record sets it.
+    family: ClassVar[str | None] = None
     #: Whether `float32` lets a GPU round the operands of matmuls to TF32.
     allows_tf32: ClassVar[bool] = True
 

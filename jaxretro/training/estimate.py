@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
         return (
             f"One step in {self.precision} on {self.layout}\n{self.fit}\n"
             f"On the host: {gigabytes(self.given_bytes)} GB for the starting weights\n"
-            f"FLOPs of matrix products, over all devices: {self.fit.flops:.3g}\n"
+            f"FLOPs of matmuls, over all devices: {self.fit.flops:.3g}\n"
             f"Network calls in the whole run: {self.network_calls:,}"
         )
 

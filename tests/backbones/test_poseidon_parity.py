@@ -18,7 +18,7 @@ import jaxretro
 from jaxretro import InputError
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters import convert
-from jaxretro.converters.poseidon import Scot
+from jaxretro.converters.poseidon_config import scot_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.table import to_torch
 from jaxretro.core.noise import NoiseConfig
@@ -82,7 +82,7 @@ def test_output_loss_and_gradient_norms_of_the_released_layout():
 @pytest.mark.parametrize("size", MANIFESTS)
 def test_full_size_keys_shapes_and_counts(size):
     manifest = MANIFESTS[size]
-    config = PoseidonConfig(**Scot(**manifest["config"]).translate())
+    config = PoseidonConfig(**scot_settings(manifest["config"]))
     sim = blank(Poseidon, config, jaxretro.Binding(), None)
     shapes = {name: np.broadcast_to(np.float32(0), like.shape) for name, like in named_arrays(sim).items()}
     tensors = jax.eval_shape(lambda arrays: to_torch(list(poseidon_rows(config)), arrays), shapes)

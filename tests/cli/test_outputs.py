@@ -21,7 +21,7 @@ from helpers import Extrapolator, as_vector, random_walks
 from jaxretro import InputError, checkpoint, load, open_well, retrofit, save, write_well
 from jaxretro._util.files import require_free, staged
 from jaxretro._util.settings import read_yaml
-from jaxretro.backbones import Lola
+from jaxretro.backbones.lola import Lola
 from jaxretro.cli.commands import app
 from jaxretro.converters import export
 from jaxretro.core.trajectory import Boundary
@@ -128,7 +128,7 @@ def test_a_subclass_is_never_taken_for_its_parent(deterministic, tmp_path):
     for refused, message in [
         (lambda: load(tmp_path / "mine"), "like=model"),
         (lambda: load(tmp_path / "mine", like=deterministic.sim), "not a plain lola"),
-        (lambda: export(mine, tmp_path / "out"), "Damped is no Walrus"),
+        (lambda: export(mine, tmp_path / "out"), "Damped is of no family"),
         (lambda: load(tmp_path / "plain", like=longer), "its history_length is 1, not 2"),
         (lambda: save(longer, tmp_path / "out"), "differs from its config in history_length"),
     ]:

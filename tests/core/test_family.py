@@ -79,6 +79,8 @@ def test_mistakes_in_a_family_or_its_settings_are_named(installed):
         build("convnet", {"widht": 2}, DATA, KEY)
     with pytest.raises(jaxretro.InputError, match="frozen dataclass"):
         dataclasses.replace(FAMILY, config=dataclasses.make_dataclass("Mutable", ["width"]))
+    with pytest.raises(jaxretro.InputError, match="a class of its own"):
+        dataclasses.replace(FAMILY, name="twin")
     installed.write_text("[jaxretro.families]\nother = jaxretro_convnet:FAMILY\n")
     with pytest.raises(jaxretro.InputError, match="Family of that name"):
         build("other", {}, DATA, KEY)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 import jaxretro
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
-from jaxretro.converters.poseidon import CONFIG, Scot
+from jaxretro.converters.poseidon import CONFIG
+from jaxretro.converters.poseidon_config import scot_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.core.observation import Observation
 from jaxretro.layers.building import blank
@@ -50,6 +51,6 @@ def write_original(job: Job, folder: Path) -> None:
 
 def _deterministic(job: Job) -> Poseidon:
     """Bound to the fields with unit scales, so that it computes what the raw network does."""
-    config = PoseidonConfig(**Scot(**w.original_config(job.sizes)).translate(), lead_time=w.LEAD_TIME, output="state")
+    config = PoseidonConfig(**scot_settings(w.original_config(job.sizes)), lead_time=w.LEAD_TIME, output="state")
     binding = jaxretro.Binding(channels=in_jax.channels(), grid=job.sizes.grid)
     return in_jax.filled(job, blank(Poseidon, config, binding, None), poseidon_rows(config))
