@@ -19,7 +19,7 @@ from jaxretro._util.memory import Choice, Need, fit, memory_limit
 from jaxretro._util.settings import read_yaml
 from jaxretro.training.estimate import estimate
 from jaxretro.training.plan import make_plan
-from jaxretro.training.stages import claim
+from jaxretro.training.stages import claim_folder
 
 DATA = random_walks(grid=(4096,))
 RUN = {"steps": 2, "batch": 8, "members": 4}
@@ -107,10 +107,10 @@ def test_where_weights_dominate_the_least_need_is_without_accumulation(one_devic
 
 
 def test_a_demo_resumes_with_other_memory_settings(tmp_path):
-    claim(tmp_path / "demo.yaml", TrainConfig(accumulation=1, remat="products"), "another")
-    claim(tmp_path / "demo.yaml", TrainConfig(memory_gb=2), "another")
+    claim_folder(tmp_path / "demo.yaml", TrainConfig(accumulation=1, remat="products"), "another")
+    claim_folder(tmp_path / "demo.yaml", TrainConfig(memory_gb=2), "another")
     with pytest.raises(InputError, match="another"):
-        claim(tmp_path / "demo.yaml", TrainConfig(batch=2), "another")
+        claim_folder(tmp_path / "demo.yaml", TrainConfig(batch=2), "another")
 
 
 def test_fsdp_gathers_no_stack_of_kernels():

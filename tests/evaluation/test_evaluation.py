@@ -12,7 +12,7 @@ from jaxretro.core.spans import Spans
 from jaxretro.core.weights import with_arrays
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.job import model_names
-from jaxretro.evaluation.plan import Plan, make_plan
+from jaxretro.evaluation.plan import EvaluationPlan, make_plan
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.scores import metrics
 
@@ -21,8 +21,8 @@ KEY = jax.random.key(0)
 
 def test_scores_are_those_of_plain_rollouts_on_shared_frames(monkeypatch):
     monkeypatch.setattr("jaxretro.forecast.sizing._CHUNK_FRAMES", 9)
-    reads, read = [], Plan.truth
-    monkeypatch.setattr(Plan, "truth", lambda *arguments: reads.append(arguments[-1]) or read(*arguments))
+    reads, read = [], EvaluationPlan.truth
+    monkeypatch.setattr(EvaluationPlan, "truth", lambda *arguments: reads.append(arguments[-1]) or read(*arguments))
     names = ("u", "v")
     data = [*random_walks(1, frames=36, names=names), *random_walks(1, frames=17, names=names, seed=1)]
     fine = retrofit(Extrapolator(names, time_stride=2), key=KEY)
