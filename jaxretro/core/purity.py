@@ -46,11 +46,15 @@ def purely(module: "Simulator", method: str) -> Callable[..., Any]:
         if replaced and not written:
             # Flax's transforms put back every array that they take. Only the program shows which of those have changed.
             written = _changed(jax.jit(lambda module: watched(module, arguments)[1]).trace(module))
+        if written and not _running_means(module).isdisjoint(written):
+            raise InputError(
+                "a BatchNorm in training mode would tie an ensemble's members together; "
+                "call network.eval(), or call the layer with use_running_average=True"
+            )
         if written:
             raise InputError(
                 f"{method} writes to {listing(written, 3)}, which no later call would see. Carry such values in "
-                "`state`; for a BatchNorm in training mode, or a layer that draws random numbers, call "
-                "network.eval(rngs=None)"
+                "`state`, and turn off layers that draw random numbers with network.eval(rngs=None)"
             )
         return result
 
@@ -66,6 +70,11 @@ def require_shape(array: Any, shape: tuple[Any, ...], message: str) -> None:
         include_default_message=False,
         exception_type=InputError,
     )
+
+
+def _running_means(module: nnx.Module) -> set[str]:
+    paths = (path for path, layer in nnx.iter_modules(module) if isinstance(layer, nnx.BatchNorm))
+    return {".".join(map(str, (*path, "mean"))) for path in paths}
 
 
 def _is_exact(sim: "Simulator") -> bool:

@@ -68,7 +68,7 @@ def test_a_retrofit_adds_only_the_level_embedding(deterministic, sim):
         jaxretro.retrofit(denoiser, key=KEY)
     with pytest.raises(InputError, match="one member"):
         jaxretro.train(denoiser, deterministic.data, {"members": 4})
-    with pytest.raises(InputError, match="only a deterministic Lola"):
+    with pytest.raises(InputError, match="only a deterministic model"):
         as_denoiser(sim, DiffusionConfig(), KEY)
 
 

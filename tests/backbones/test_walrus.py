@@ -198,7 +198,7 @@ def test_retrofitting_on_unseen_fields_and_mixed_boundaries(ensemble, tmp_path, 
 def test_a_batch_never_mixes_boundary_types_and_resuming_is_a_seek(small):
     data = [flow(frames=4), flow(frames=8, boundaries="periodic"), flow(frames=4)]
     data[1] = Trajectory(-data[1].fields, names=NAMES, boundaries="periodic")
-    windows = Windows(small.bind(data[0]), data)
+    windows = TrainingWindows(small.bind(data[0]), data)
     whole = list(batches(windows, 3, 0, range(40)))
     periodic = [batch.conditions.layout.axes[1].periodic for batch in whole]
     assert all(((batch.fields < 0) == kind).all() for batch, kind in zip(whole, periodic, strict=True))

@@ -82,7 +82,7 @@ def test_loss_and_gradient_norms(walrus, name, objective):
         return score(objective, sim.predict(*batch, keys, training=False))
 
     trainer = Trainer(sim, loss, config, make_mesh(config), groups_for_data(sim, sim, case.history))
-    batch = TrainingWindows(sim, case.data[:1]).stack([0, 1]), noise
+    batch = TrainingWindows(sim, case.data[:1]).stack([0, 1]).window, noise
     parameters = trainer.initial_state(sim).parameters
     value, gradients = jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch)
     table = [row for row in walrus_rows(sim.config, sim.noise_config) if row.target in gradients]

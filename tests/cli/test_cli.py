@@ -98,7 +98,7 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
 
     for arguments, message in [
         (("convert", deterministic.run, base), "already holds a checkpoint"),
-        (("rollout", run, data, "--out", tmp_path / "f.nc"), "already exists"),
+        (("rollout", run, data, "--out", tmp_path / "f.nc"), "already holds a forecast"),
         (("rollout", run, data, "--out", tmp_path / "g.nc", "--trajectory", 9), "no trajectory 9"),
         (("evaluate", base, "--data", data, "--out", tmp_path / "report"), "already holds a report"),
         ((*retrofit, "--out", run, "--seed", 1), "its seed is 0, not 1"),

@@ -29,7 +29,7 @@ def evenly(interval, frames=12, jitter=0.0):
 
 def steps_in(windows, place=None):
     batches = [windows.stack([index], place and place._replace(step=index)) for index in range(len(windows))]
-    return np.concatenate([np.diff(getattr(batch, "window", batch).fields[..., 0, 0]) for batch in batches])
+    return np.concatenate([np.diff(batch.window.fields[..., 0, 0]) for batch in batches])
 
 
 @pytest.fixture(scope="module")
@@ -105,13 +105,13 @@ def test_a_converted_walrus_is_free_until_it_is_told_or_trained(walrus):
 
 def test_gaps_are_not_trained_across():
     data = [clock(GAPPED), clock([0, 0.5, 1.5, 2])]
-    windows = Windows(Extrapolator(), data, max_stride=2)
+    windows = TrainingWindows(Extrapolator(), data, max_stride=2)
     np.testing.assert_array_equal(steps_in(windows), np.full((5, 2), 0.5))
     assert set(map(tuple, steps_in(windows, Place(0, 0, 0)))) <= {(0.5, 0.5), (1, 1)}
     assert len(windows.unrolled(2)) == 3
     assert compute_statistics(data)["mean_delta"]["u"] == pytest.approx(0.5)
     with pytest.raises(InputError, match=r"no trajectory has 3 evenly spaced frames.*frame 2 comes 1 after frame 1"):
-        Windows(Extrapolator(), data[1:])
+        TrainingWindows(Extrapolator(), data[1:])
 
 
 def test_gaps_are_neither_a_history_nor_scored_across(sim):

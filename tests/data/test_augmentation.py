@@ -79,8 +79,8 @@ def test_unknown_data_gets_none_and_impossible_choices_are_refused():
 
 def test_a_batch_has_one_shape_and_each_sample_its_own_draw_on_any_host():
     trajectory = with_derivatives(seeded("potential", 3, 4, 6), boundaries="periodic")
-    windows = Windows(Extrapolator(trajectory.names), [trajectory], augment="rotations")
-    whole = [batch.fields for batch in batches(windows, 16, 0, range(8))]
+    windows = TrainingWindows(Extrapolator(trajectory.names), [trajectory], augment="rotations")
+    whole = [batch.window.fields for batch in batches(windows, 16, 0, range(8))]
     assert {fields.shape[2:4] for fields in whole} == {(4, 6), (6, 4)}
     assert len(np.unique(whole[0], axis=0)) == 4
     for step, part in enumerate(batches(windows, 16, 0, range(5, 8), slice(8, 16)), 5):
@@ -89,8 +89,8 @@ def test_a_batch_has_one_shape_and_each_sample_its_own_draw_on_any_host():
 
 def test_strides_are_multiples_of_the_simulators_and_stay_inside():
     clock = Trajectory(np.arange(30.0).reshape(30, 1, 1), names=["u"])
-    windows = Windows(Extrapolator(time_stride=2), [clock], max_stride=3)
-    frames = np.concatenate([batch.fields[..., 0, 0] for batch in batches(windows, 26, 0, range(10))])
+    windows = TrainingWindows(Extrapolator(time_stride=2), [clock], max_stride=3)
+    frames = np.concatenate([batch.window.fields[..., 0, 0] for batch in batches(windows, 26, 0, range(10))])
     gaps = np.diff(frames)
     assert set(gaps.ravel()) == {2, 4, 6}
     np.testing.assert_array_equal(gaps[:, 0], gaps[:, 1])
@@ -102,7 +102,7 @@ def test_datasets_are_drawn_by_size_or_equally(balance, share):
     data = [Trajectory(np.zeros((2 + n, n, 1)), names=["u"], dataset=f"set {n}") for n in (1, 9)]
     drawn = [
         jax.tree.leaves(x)[0].shape[2]
-        for x in batches(Windows(Extrapolator(), data, balance=balance), 1, 0, range(400))
+        for x in batches(TrainingWindows(Extrapolator(), data, balance=balance), 1, 0, range(400))
     ]
     assert drawn.count(1) / len(drawn) == pytest.approx(share, abs=0.06)
 

@@ -219,10 +219,10 @@ def test_trajectory_refuses_an_inconsistent_description(shape, options, message)
 
 def test_batches_follow_from_the_seed_and_the_step():
     data = [*random_walks(2, frames=9), *random_walks(1, frames=6, seed=1)]
-    windows = Windows(Extrapolator(time_stride=2), data)
+    windows = TrainingWindows(Extrapolator(time_stride=2), data)
 
     def read(seed, steps, size=4):
-        return np.stack([batch.fields for batch in batches(windows, size, seed, steps)])
+        return np.stack([batch.window.fields for batch in batches(windows, size, seed, steps)])
 
     whole = read(0, range(6))
     np.testing.assert_array_equal(read(0, range(4, 6)), whole[4:])

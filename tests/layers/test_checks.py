@@ -78,7 +78,7 @@ def test_a_slower_path_is_left_out(on_trial, monkeypatch, caplog):
 def test_a_kernel_is_tried_from_inside_a_trace_and_the_plain_path_stands_in(on_trial, monkeypatch, works):
     if not works:
         monkeypatch.setattr("jaxretro.layers.accelerated.tiles.Tiling.run", lambda *_: {}["no such device"])
-    monkeypatch.setattr("jaxretro.layers.fusion._TRIAL_VALUES", 100)
+    monkeypatch.setattr("jaxretro.layers.accelerated.kernels._TRIAL_VALUES", 100)
     x, gain = seeded("x", 3, 5, 7, 12), seeded("gain", 5, 1, 12)
     step = jax.jit(jax.vmap(lambda x: fuse(lambda x, gain: Narrow(gain * standardise(x)), x, gain, as_kernel=True)))
     assert step(x).dtype == (jnp.bfloat16 if works else jnp.float32)

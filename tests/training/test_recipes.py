@@ -93,14 +93,14 @@ def test_masked_points_count_for_nothing_whatever_they_hold():
 
 def test_windows_know_their_periodic_axes():
     data = [Trajectory(np.zeros((4, 2, 2, 1)), names=["u"], boundaries=ends) for ends in (["wall", "periodic"], None)]
-    batch = Windows(Extrapolator(), data).unrolled(2).stack([0, 1]).batch
+    batch = TrainingWindows(Extrapolator(), data).unrolled(2).stack([0, 1]).window
     assert (batch.fields.shape[1], batch.periodic.tolist()) == (4, [[False, True], [False, False]])
 
 
 @pytest.mark.parametrize("family", ["walrus", "poseidon"])
 def test_the_first_unrolled_call_has_the_errors_of_a_single_one(family):
     sim, data = small_model(family)
-    window = TrainingWindows(sim, data).unrolled(2).stack([0, 1]).batch
+    window = TrainingWindows(sim, data).unrolled(2).stack([0, 1]).window
 
     @jax.jit
     def errors(sim, window):
@@ -114,7 +114,7 @@ def test_the_first_unrolled_call_has_the_errors_of_a_single_one(family):
 
 def test_lola_unrolls_cached_latents_as_it_rolls_out(probabilistic):
     sim, trajectory = probabilistic.sim, probabilistic.data[0]
-    window = TrainingWindows(sim, [trajectory]).unrolled(2).stack([0]).batch
+    window = TrainingWindows(sim, [trajectory]).unrolled(2).stack([0]).window
 
     @jax.jit
     def unrolled(sim, window):
@@ -139,7 +139,7 @@ def test_on_a_mesh_the_loss_and_gradients_are_those_of_whole_rollouts(sim):
             modes = [jax.scipy.fft.dct(x, axis=x.ndim - 2, norm="ortho") for x in (forecast, fields[2:])]
             return almost_fair_crps(forecast, fields[2:], fairness=0.9) + 0.5 * almost_fair_crps(*modes, fairness=0.9)
 
-        return jax.vmap(sample)(batch.batch.fields, jnp.arange(2)).mean()
+        return jax.vmap(sample)(batch.window.fields, jnp.arange(2)).mean()
 
     arrays = {name: seeded(name, *x.shape) / 3 for name, x in named_arrays(sim).items()}
     actual = jax.jit(trainer.loss_and_gradients)(arrays, {}, trainer.key, batch)
