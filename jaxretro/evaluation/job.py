@@ -1,6 +1,5 @@
 """From checkpoints and datasets to a report folder."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,13 +14,11 @@ from jaxretro.checkpoint import load_on_host
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.tuning import Precision
-from jaxretro.data.well import find_splits, open_preferring, open_well
+from jaxretro.data.well import open_preferring
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
 from jaxretro.evaluation.scoring import evaluate, set_up
-
-log = logging.getLogger(__name__)
 
 UNFINISHED = "unfinished_scores"
 
@@ -31,7 +28,6 @@ class Inputs(NamedTuple):
 
     models: dict[str, Simulator]
     data: list[Trajectory]
-    climate: list[Trajectory] | None
     regimes: list[str]
     baseline: str | None
     title: str
@@ -57,7 +53,6 @@ def open_inputs(
         raise InputError("the same data is given twice, which would make the intervals too narrow")
     data = [trajectory for dataset in datasets for trajectory in dataset[:trajectories]]
     regimes = [regime for labels in find_regimes(datasets) for regime in labels[:trajectories]]
-    climate = None if split == "train" else _open_climate(paths)
 
     names = model_names(checkpoints)
     if baseline is not None and baseline not in (*names, *FREE_BASELINES):
@@ -68,17 +63,17 @@ def open_inputs(
         name: sim.with_precision(precision or sim.precision).with_limits(**limits or {}) for name, sim in models.items()
     }
     title = f"Evaluation on {listing(dict.fromkeys(dataset.name for dataset in datasets))}"
-    return Inputs(models, data, climate, regimes, baseline, title)
+    return Inputs(models, data, regimes, baseline, title)
 
 
 def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **options: Any) -> Evaluation:
     """`options` go to `evaluate`. Until the report is there, `out` keeps the scores so far, to resume from."""
     require_writable(out, overwrite)
     cache_compilations()
-    models, data, climate, regimes, baseline, title = inputs
+    models, data, regimes, baseline, title = inputs
     kept = out / UNFINISHED
     with folder_for(kept):
-        evaluation = evaluate(models, data, climate=climate, regimes=regimes, baseline=baseline, resume=kept, **options)
+        evaluation = evaluate(models, data, regimes=regimes, baseline=baseline, resume=kept, **options)
     write_report(evaluation, out, title, overwrite=overwrite)
     sweep(kept)
     remove(kept, [file.name for file in kept.glob("*.scores")])
@@ -86,14 +81,7 @@ def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **opti
 
 
 def estimate_evaluation(inputs: Inputs, **options: Any) -> Fit:
-    return set_up(inputs.models, inputs.data, inputs.climate or inputs.data, baseline=inputs.baseline, **options).fit
-
-
-def _open_climate(paths: Sequence[Path]) -> list[Trajectory] | None:
-    if lacking := [path for path in paths if "train" not in find_splits(path)]:
-        log.warning("%s has no train split, so climatology draws from the frames that are scored", lacking[0])
-        return None
-    return [trajectory for path in paths for trajectory in open_well(path, "train")]
+    return set_up(inputs.models, inputs.data, inputs.data, baseline=inputs.baseline, **options).fit
 
 
 def model_names(checkpoints: Sequence[Path]) -> list[str]:

@@ -23,7 +23,7 @@ from jaxretro._util.progress import progress_bar
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.data.well import WellDataset
+from jaxretro.data.well import WellDataset, find_splits, open_well
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
 from jaxretro.evaluation.forecasters import Forecaster, Team
@@ -91,7 +91,8 @@ def evaluate(
     Args:
         models: simulators of the same fields, by name.
         data: the test trajectories.
-        climate: what climatology and perturbations draw from, usually the train split; `data` by default.
+        climate: what climatology and perturbations draw from: by default the train splits of the data's datasets,
+            or `data` itself where there are none.
         members: the size of each ensemble.
         start: how many frames are given; by default, as few as all models can start from.
         steps: at most this many frames are scored; by default, all to the end of each trajectory.
@@ -108,7 +109,8 @@ def evaluate(
     """
     if regimes is None:
         regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
-    data, pool = list(data), list(data if climate is None else climate)
+    data, climate = list(data), _training_data(data) if climate is None else climate
+    pool = list(data if climate is None else climate)
     if len(regimes) != len(data):
         raise InputError(f"regimes must label each of the {len(data)} trajectories; got {len(regimes)} labels")
     if not isinstance(seed, int | np.integer) or not -(2**63) <= seed < 2**63:
@@ -157,6 +159,14 @@ def evaluate(
     for line in describe_blow_ups(evaluation):
         log.warning("%s", line)
     return evaluation
+
+
+def _training_data(data: Sequence[Trajectory]) -> list[Trajectory] | None:
+    roots = dict.fromkeys(getattr(trajectory.dataset, "root", None) for trajectory in data)
+    if not all(root and "train" in find_splits(root) for root in roots):
+        log.warning("The data has no train split, so climatology draws from the frames that are scored")
+        return None
+    return [trajectory for root in roots if root for trajectory in open_well(root, "train")]
 
 
 def set_up(

@@ -23,9 +23,8 @@ def or_one_field(score: Callable[..., Array]) -> Callable[..., Array]:
         if _has_channels(np.shape(forecast)[1:]) if channels is None else channels:
             return score(forecast, *arguments, **options)
         given = signature(score).bind(forecast, *arguments, **options).arguments
-        return score(**{name: x if isinstance(x, str) else jnp.asarray(x)[..., None] for name, x in given.items()})[
-            :, 0
-        ]
+        with_axis = {name: x if isinstance(x, str) else jnp.asarray(x)[..., None] for name, x in given.items()}
+        return score(**with_axis)[:, 0]
 
     return flexible
 

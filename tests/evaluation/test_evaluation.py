@@ -195,3 +195,12 @@ def test_models_that_resample_the_data_differently_are_not_compared():
         sim.binding = dataclasses.replace(sim.binding, grid=(3,), resampling=method)
     with pytest.raises(InputError, match="no truth in common"):
         make_plan(models, random_walks(), random_walks(), 2, None, None)
+
+
+def test_climatology_draws_from_the_datasets_train_split_by_default(tmp_path, one_device):
+    splits = {"train": np.full((1, 4, 8, 1), 5.0), "test": np.zeros((1, 4, 8, 1))}
+    jaxretro.write_well(tmp_path / "data", splits, names=["u"], boundaries=["periodic"])
+    scores = jaxretro.evaluate(
+        {"a": Extrapolator()}, jaxretro.open_well(tmp_path / "data", "test"), perturbation=0
+    ).scores
+    np.testing.assert_allclose(scores["crps"].sel(model="climatology"), 5)
