@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import DATA, Extrapolator, random_walks
 
-from jaxretro import InputError, Trajectory, evaluate, open_well, retrofit, rollout, stream
+from jaxretro import InputError, Trajectory, evaluate, open_well, retrofit, rollout, stream, write_well
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.spans import Spans
 from jaxretro.core.weights import with_arrays
@@ -199,8 +199,6 @@ def test_models_that_resample_the_data_differently_are_not_compared():
 
 def test_climatology_draws_from_the_datasets_train_split_by_default(tmp_path, one_device):
     splits = {"train": np.full((1, 4, 8, 1), 5.0), "test": np.zeros((1, 4, 8, 1))}
-    jaxretro.write_well(tmp_path / "data", splits, names=["u"], boundaries=["periodic"])
-    scores = jaxretro.evaluate(
-        {"a": Extrapolator()}, jaxretro.open_well(tmp_path / "data", "test"), perturbation=0
-    ).scores
+    write_well(tmp_path / "data", splits, names=["u"], boundaries=["periodic"])
+    scores = evaluate({"a": Extrapolator()}, open_well(tmp_path / "data", "test"), perturbation=0).scores
     np.testing.assert_allclose(scores["crps"].sel(model="climatology"), 5)
