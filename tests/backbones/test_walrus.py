@@ -18,6 +18,7 @@ from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.layers.building import configure
 from jaxretro.training.batches import batches
 from jaxretro.training.recipe import retrofit_config
+from jaxretro.training.windows import TrainingWindows
 
 NAMES = ("pressure", "velocity_x", "velocity_y")
 

@@ -9,7 +9,7 @@ from jaxretro.core.scales import compute_statistics
 from jaxretro.data.audit import audit
 from jaxretro.evaluation.plan import make_plan as plan_evaluation
 from jaxretro.training.plan import make_plan
-from jaxretro.training.windows import Place
+from jaxretro.training.windows import Place, TrainingWindows
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -11,6 +11,7 @@ from jaxretro.core.trajectory import Origin
 from jaxretro.data.augmentation import Symmetries, augmentation_for
 from jaxretro.data.symmetry import Symmetry
 from jaxretro.training.batches import batches
+from jaxretro.training.windows import TrainingWindows
 
 
 def with_derivatives(potential, **described):

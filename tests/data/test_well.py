@@ -19,6 +19,7 @@ from jaxretro.data.simulation import SimulationConfig, simulate
 from jaxretro.data.systems import SYSTEMS
 from jaxretro.data.writer import write_well_file
 from jaxretro.training.batches import batches
+from jaxretro.training.windows import TrainingWindows
 
 WELL = DATA / "well"
 DATASETS = sorted(path.parent.name for path in WELL.glob("*/case.json"))

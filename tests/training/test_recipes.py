@@ -173,7 +173,7 @@ def test_an_unrolled_step_that_does_not_fit_loses_no_work(sim, tmp_path, monkeyp
     fits = iter([True] * fitting)
 
     def step(self, state, batch):
-        if isinstance(batch, Unrolled) and not next(fits, False):
+        if batch.unrolled and not next(fits, False):
             raise RuntimeError("RESOURCE_EXHAUSTED")
         return state._replace(step=np.asarray(state.step) + 1), Metrics(1.0, 1.0, 1.0)
 
