@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 import zlib
 from functools import cached_property
@@ -101,6 +102,10 @@ class WalrusCase:
     def sampled(self, array, name):
         """The grid points that the reference keeps of `(..., *space, channel)`."""
         return np.asarray(array)[..., *(slice(None, None, step) for step in self.expected[f"{name}_strides"]), :]
+
+
+def scaled(batch, factor):
+    return dataclasses.replace(batch, window=batch.window._replace(fields=batch.window.fields * factor))
 
 
 def seeded(name, *shape):

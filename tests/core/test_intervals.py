@@ -147,4 +147,4 @@ def test_perturbations_may_come_with_their_number(sim):
 def test_a_written_dataset_keeps_times_that_float32_cannot(step, tmp_path):
     time = 1.7e9 + step * np.arange(5)
     jaxretro.write_well(tmp_path / "data", np.ones((1, 5, 4, 1)), names=["u"], boundaries=["periodic"], time=time)
-    np.testing.assert_array_equal(jaxretro.open_well(tmp_path / "data")[0].time, time)
+    np.testing.assert_array_equal(jaxretro.open_well(tmp_path / "data", "train")[0].time, time)

@@ -75,7 +75,7 @@ def test_a_forecast_and_its_loss_follow_the_units(family, settings):
         def run(sim, history, batch):
             return jaxretro.rollout(sim, history, 1), sim.predict(batch, None, KEY[None], True)[:3]
 
-        forecast, prediction = jax.jit(run)(sim, data[0][:2], TrainingWindows(sim, data).stack([1]))
+        forecast, prediction = jax.jit(run)(sim, data[0][:2], TrainingWindows(sim, data).stack([1]).window)
         # Apart, since fused with it a static field's target is a rounding error over Walrus's epsilon, and not zero.
         return np.asarray(forecast) / factors[:4], score(sim.deterministic_objective, Prediction(*prediction))
 

@@ -13,7 +13,7 @@ from helpers import pretend_cudnn, relative_error, seeded, small_model
 import jaxretro
 from jaxretro import InputError
 from jaxretro._util.devices import on_cpu
-from jaxretro.layers.accelerated import checks, cudnn
+from jaxretro.layers.accelerated import checks
 from jaxretro.layers.attention import attend, attend_with_bias
 from jaxretro.layers.fusion import Narrow, fuse
 from jaxretro.layers.norms import standardise
@@ -40,7 +40,7 @@ def cudnn_by_xla(monkeypatch):
         return real(*(x.astype(jnp.float32) for x in (query, key, *arrays)), **options).astype(query.dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr(cudnn, "applies", lambda precision, *_: precision == "mixed")
+    monkeypatch.setattr("jaxretro.layers.attention._takes_cudnn", lambda precision, *_: precision == "mixed")
 
 
 @jax.custom_jvp

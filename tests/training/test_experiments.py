@@ -96,5 +96,5 @@ def test_a_users_file_extends_others_and_rows_follow_the_files(tmp_path):
 def test_rows_that_all_miss_the_dataset_are_reported(tmp_path, caplog, row, batch):
     lines = ["family: walrus", f"data: {DATA / 'well/shear_flow'}", f"datasets: {{{row}: {{batch: 8}}}}"]
     (tmp_path / "mine.yaml").write_text("\n".join(lines))
-    assert job_config(str(tmp_path / "mine.yaml"), []).window == batch
+    assert job_config(str(tmp_path / "mine.yaml"), []).batch == batch
     assert ("none for this one, shear_flow" in caplog.text) == (batch == 32)

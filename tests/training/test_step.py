@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relative_error, small_model
+from helpers import Extrapolator, as_vector, pretend_cudnn, random_walks, relative_error, scaled, small_model
 from jax.sharding import Mesh
 
 from jaxretro import TrainConfig, retrofit
@@ -34,7 +34,7 @@ def gradients(sim, batch, mesh=(1, 1), **settings):
     if jax.default_backend() != "cpu" and jax.device_count() < np.prod(mesh):
         pytest.skip("too few accelerators")
     mesh = Mesh(np.reshape(jax.devices()[: np.prod(mesh)], mesh), (SAMPLES, MEMBERS))
-    trainer = Trainer(sim, LOSS, TrainConfig(batch=len(batch.fields), **settings), mesh)
+    trainer = Trainer(sim, LOSS, TrainConfig(batch=len(batch.window.fields), **settings), mesh)
     parameters = trainer.initial_state(sim).parameters
     return jax.device_get(jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch))
 
@@ -78,8 +78,8 @@ def test_the_mesh_uses_as_many_devices_as_it_can(batch, members, accumulation, s
 def test_dropout_is_on_in_training_only_and_differs_between_members(probabilistic, batch):
     predict = jax.jit(Lola.predict, static_argnums=4)
     noise, keys = jnp.zeros((8, 2, 8)), jax.random.split(jax.random.key(0), 8)
-    assert relative_error(*predict(probabilistic.sim, batch, noise, keys, False).forecast) < 1e-6
-    assert relative_error(*predict(probabilistic.sim, batch, noise, keys, True).forecast) > 1e-3
+    assert relative_error(*predict(probabilistic.sim, batch.window, noise, keys, False).forecast) < 1e-6
+    assert relative_error(*predict(probabilistic.sim, batch.window, noise, keys, True).forecast) > 1e-3
 
 
 def test_mixed_precision_gradients_are_close_on_a_mesh(probabilistic, batch, on_one_device):
@@ -151,7 +151,7 @@ def test_a_non_finite_gradient_changes_nothing():
     sim, trainer, batch = small_trainer()
     state, _ = trainer.step(trainer.initial_state(sim), batch)
     before = as_vector(state[1:])
-    state, metrics = trainer.step(state, batch._replace(fields=batch.fields * np.nan))
+    state, metrics = trainer.step(state, scaled(batch, np.nan))
     assert (int(state.step), np.isnan(metrics.grad_norm)) == (2, True)
     np.testing.assert_array_equal(as_vector(state[1:]), before)
 
@@ -186,7 +186,7 @@ def test_mixed_precision_is_chosen_only_where_it_keeps_the_loss():
     batch = first_batch(sim, random_walks())
     assert choose_precision(sim, loss, [batch]) == "mixed"
     # Targets that the model all but hits, so that rounding is most of its error.
-    batch.fields[:, 2:] = sim.predict(batch, None, None, False).forecast[0] + 1e-5
+    batch.window.fields[:, 2:] = sim.predict(batch.window, None, None, False).forecast[0] + 1e-5
     assert choose_precision(sim, loss, [batch]) == "float32"
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import Extrapolator, as_vector, random_walks
+from helpers import Extrapolator, as_vector, random_walks, scaled
 
 from jaxretro import load, retrofit, train
 from jaxretro._util.errors import DivergenceError
@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(whole, tmp_path, monkeypat
 
 def test_weights_that_diverge_never_replace_the_last_good_checkpoint(tmp_path, monkeypatch):
     def ruined(step, state, batch):
-        return state, batch._replace(fields=batch.fields * np.nan) if step == 2 or step > 8 else batch
+        return state, scaled(batch, np.nan) if step == 2 or step > 8 else batch
 
     before_step(monkeypatch, ruined)
     with pytest.raises(DivergenceError, match=r"last good checkpoint is .*4"):
@@ -117,7 +117,7 @@ def test_weights_that_diverge_never_replace_the_last_good_checkpoint(tmp_path, m
 def test_a_run_that_diverges_in_its_last_steps_does_not_pass_for_finished(tmp_path, monkeypatch):
     before_step(
         monkeypatch,
-        lambda step, state, batch: (state, batch._replace(fields=batch.fields * (np.nan if step > 24 else 1))),
+        lambda step, state, batch: (state, scaled(batch, np.nan if step > 24 else 1)),
     )
     with pytest.raises(DivergenceError):
         run(tmp_path)
