@@ -85,7 +85,7 @@ def test_a_batch_has_one_shape_and_each_sample_its_own_draw_on_any_host():
     assert {fields.shape[2:4] for fields in whole} == {(4, 6), (6, 4)}
     assert len(np.unique(whole[0], axis=0)) == 4
     for step, part in enumerate(batches(windows, 16, 0, range(5, 8), slice(8, 16)), 5):
-        np.testing.assert_array_equal(part.fields, whole[step][8:])
+        np.testing.assert_array_equal(part.window.fields, whole[step][8:])
 
 
 def test_strides_are_multiples_of_the_simulators_and_stay_inside():
