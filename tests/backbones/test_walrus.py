@@ -202,7 +202,7 @@ def test_a_batch_never_mixes_boundary_types_and_resuming_is_a_seek(small):
     windows = TrainingWindows(small.bind(data[0]), data)
     whole = list(batches(windows, 3, 0, range(40)))
     periodic = [batch.window.conditions.layout.axes[1].periodic for batch in whole]
-    assert all(((batch.fields < 0) == kind).all() for batch, kind in zip(whole, periodic, strict=True))
+    assert all(((batch.window.fields < 0) == kind).all() for batch, kind in zip(whole, periodic, strict=True))
     assert 0.4 < np.mean(periodic) < 0.8
     np.testing.assert_array_equal(as_vector(list(batches(windows, 3, 0, range(17, 20)))), as_vector(whole[17:20]))
 
