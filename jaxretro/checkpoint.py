@@ -23,8 +23,8 @@ from jaxretro.core.family import family_of, find_family
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.tuning import Precision
-from jaxretro.core.weights import Arrays, named_arrays, plain_attributes, require_plain, shapes_of, with_arrays
-from jaxretro.layers.building import blank
+from jaxretro.core.weights import Arrays, named_arrays, require_plain, shapes_of, with_arrays
+from jaxretro.layers.building import blank, deciding_attributes, require_as_built
 from jaxretro.layers.modulation import blank_branch
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,6 @@ WEIGHTS, OPTIMIZER = "weights", "optimizer"
 PARTS = DESCRIPTION, WEIGHTS, OPTIMIZER
 # Orbax takes a path for a pattern, and TensorStore refuses or rewrites some names.
 _PLAIN_PATH = re.compile(r"(?!.*__lock)[\w/. -]+", re.ASCII)
-# A checkpoint brings these itself, or they change no result.
-_NOT_COMPARED = re.compile(r"(binding|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?(precision$|limits\.)")
 _CHUNK_BYTES = 2**26  # a write holds a copy of each chunk that is under way
 _INDEX_BYTES = 2**13  # per array, at most
 
@@ -64,7 +62,7 @@ def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = Fals
     earlier = require_writable(Path(path), overwrite)
     require_plain(sim)
     if family_of(sim):  # it is opened from its config alone
-        _require_as_built(sim, described(describe(sim), Path(path)))
+        require_as_built(sim)
     with staged(Path(path), earlier) as draft:
         write_simulator(sim, draft)
 
@@ -98,28 +96,12 @@ def _require_like(like: Simulator, description: Description, folder: Path) -> No
         )
     if like.noise_config != description.noise:
         raise InputError(f"{folder} has other noise than the model given: {description.noise or 'none'}")
-    stored = _attributes(described(description, folder)) if description.family else description.attributes or {}
-    given = _attributes(like)
+    stored = deciding_attributes(described(description, folder)) if description.family else description.attributes or {}
+    given = deciding_attributes(like)
     # Only those that both have, since code gains and loses attributes.
     if differing := sorted((key for key in stored if given.get(key, stored[key]) != stored[key]), key=len):
         differences = (f"its {key} is {stored[key]}, not {given[key]}" for key in differing)
         raise InputError(f"{folder} belongs to another model: {listing(differences, 3)}")
-
-
-def _require_as_built(sim: Simulator, built: Simulator) -> None:
-    ours, theirs = (
-        _attributes(each) | {name: str(array.shape) for name, array in named_arrays(each).items()}
-        for each in (sim, built)
-    )
-    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-        raise InputError(
-            f"this {family_of(sim)} differs from its config in {listing(changed, 3)}, so it would not open as it is; "
-            "change settings with jaxretro.configure, and anything else in a subclass"
-        )
-
-
-def _attributes(sim: Simulator) -> dict[str, str]:
-    return {key: value for key, value in plain_attributes(sim).items() if not _NOT_COMPARED.match(key)}
 
 
 def require_writable(path: Path, overwrite: bool) -> list[Path]:
@@ -188,7 +170,7 @@ def describe(sim: Simulator) -> Description:
         noise=sim.noise_config,
         precision=sim.precision,
         hub_commit=sim.hub_commit,
-        attributes=None if family else _attributes(sim),
+        attributes=None if family else deciding_attributes(sim),
     )
 
 

@@ -15,7 +15,7 @@ from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 
 ENTRY_POINTS = "jaxretro.families"
-_BUILT_IN = {
+BUILT_IN = {
     "lola": "jaxretro.backbones.lola:LOLA",
     "lola_autoencoder": "jaxretro.backbones.lola:AUTOENCODER",
     "lola_diffusion": "jaxretro.backbones.lola:DIFFUSION",
@@ -87,17 +87,17 @@ Family(name="", simulator=Simulator, config=_NoSettings)  # type: ignore[type-ab
 
 
 def family_names() -> list[str]:
-    return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINTS).names})
+    return sorted({*BUILT_IN, *entry_points(group=ENTRY_POINTS).names})
 
 
 def find_family(name: str) -> Family:
     """A name selects among the installed packages, and so can bring no code."""
-    if name not in _BUILT_IN and name not in family_names():
+    if name not in BUILT_IN and name not in family_names():
         raise InputError(
             f"there is no family {name!r}; the choices are {listing(family_names(), 99)}. "
             "For another, install the package that provides it"
         )
-    family = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else entry_points(group=ENTRY_POINTS)[name].load()
+    family = resolve_name(BUILT_IN[name]) if name in BUILT_IN else entry_points(group=ENTRY_POINTS)[name].load()
     if not isinstance(family, Family) or family.name != name:
         raise InputError(f"the entry point {name} of {ENTRY_POINTS} must be a jaxretro.Family of that name")
     return family
@@ -111,9 +111,9 @@ def nearest_family(sim: Simulator) -> Family:
 def family_of(sim: Simulator) -> str | None:
     """The name that would rebuild this very class. A subclass has none, since it may compute anything."""
     name = nearest_family(sim).name
-    is_known = name in _BUILT_IN or (name and name in family_names())
+    is_known = name in BUILT_IN or (name and name in family_names())
     return name if is_known and find_family(name).simulator is type(sim) else None
 
 
 def is_built_in(sim: Simulator) -> bool:
-    return family_of(sim) in _BUILT_IN
+    return family_of(sim) in BUILT_IN

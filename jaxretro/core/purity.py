@@ -1,6 +1,7 @@
 """Calling a network from inside a function that JAX traces."""
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # All that Flax's transforms do to an array that only passes through them.
 _MOVES = {"transpose", "copy", "pvary", "convert_element_type"}
+_LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "jaxretro", "flax", "numpy"}
 _ABSENT = object()
 
 
@@ -98,7 +100,9 @@ def _contents(node: Any, path: str = "", around: tuple[Any, ...] = ()) -> Iterat
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
     is_record = isinstance(node, nnx.Pytree | SimpleNamespace) or dataclasses.is_dataclass(type(node))
-    if is_record and hasattr(node, "__dict__"):
+    # A user's own helper too, but not a library's, whose caches are no loss.
+    is_helper = not callable(node) and type(node).__module__.partition(".")[0] not in _LIBRARIES
+    if (is_record or is_helper) and hasattr(node, "__dict__"):
         return {name: child for name, child in vars(node).items() if not _is_bookkeeping(type(node), str(name))}
     if isinstance(node, list | tuple | set | deque):
         return dict(enumerate(node))

@@ -3,6 +3,8 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -70,7 +72,7 @@ def shapes_built_by(build: Callable[[nnx.Rngs], Module]) -> Module:
     """`shapes_of` a new module, with no weight drawn."""
 
     def traced() -> Module:
-        rngs: Any = nnx.Rngs()
+        rngs: Any = nnx.Rngs(0)
         rngs.params = _OneKey(0, tag="params")
         return build(rngs)
 
@@ -83,7 +85,7 @@ def plain_attributes(module: nnx.Module) -> dict[str, str]:
     def spelled(name: str, value: Any, with_functions: bool) -> Iterator[tuple[str, str]]:
         if isinstance(value, float | np.floating):
             yield name, f"{value:.7g}"
-        elif isinstance(value, int | str | np.generic | None):
+        elif isinstance(value, int | str | np.generic | Enum | slice | range | None):
             yield name, str(value)
         elif isinstance(value, tuple | list):
             yield f"len({name})", str(len(value))
@@ -94,6 +96,8 @@ def plain_attributes(module: nnx.Module) -> dict[str, str]:
         elif isinstance(value, dict) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
             for key, item in (value if isinstance(value, dict) else vars(value)).items():
                 yield from spelled(f"{name}.{key}", item, with_functions)
+        elif with_functions and isinstance(value, partial):
+            yield from spelled(name, {"func": value.func, "args": value.args, **value.keywords}, with_functions)
         elif with_functions and hasattr(value, "__name__"):
             yield name, value.__name__
 

@@ -17,6 +17,7 @@ from jaxretro.scores.spectra import spectral_error, wavenumbers
 _SPECTRAL_FLOOR = 1e-6
 #: A forecast has blown up where it is this many times further off than any true frame is.
 _BLOW_UP = 10
+_REACH_OF_ZEROS = 1e5
 #: In a field's units squared, and so beyond float32 for fields that are not.
 _SQUARES = ("spectrum", "true_spectrum", "true_variance")
 
@@ -131,6 +132,6 @@ def _blown_up(scores: xr.Dataset, scale: xr.DataArray) -> xr.DataArray:
     """Where a member is not finite, or is far outside all that the data holds."""
     errors = scores["peak_error"].astype(float)
     reach = errors.sel(model=list(TRUE_FRAMES)).max(["model", "trajectory", "lead"])
-    # True frames do not differ in a steady field. One that is always zero has no size to compare with at all.
+    # True frames do not differ in a steady field. One that is always zero has no size, nor any units.
     reach = reach.clip(min=scale.fillna(abs(scores["true_mean"]).max(["trajectory", "lead"])))
-    return (errors > _BLOW_UP * reach.where(reach > 0)) | np.isinf(errors) | np.isinf(scores["crps"])
+    return (errors > _BLOW_UP * reach.where(reach > 0, _REACH_OF_ZEROS)) | np.isinf(errors) | np.isinf(scores["crps"])

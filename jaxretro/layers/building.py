@@ -1,5 +1,6 @@
 """Making a family's simulators: new ones, ones to fill from a file, and ones with other settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -16,10 +17,14 @@ from jaxretro.core.noise import DiffusionConfig, NoiseConfig
 from jaxretro.core.scales import standardising_binding
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.core.weights import named_arrays, shapes_built_by, with_arrays
+from jaxretro.core.tuning import set_limits
+from jaxretro.core.weights import named_arrays, plain_attributes, shapes_built_by, with_arrays
 from jaxretro.layers.modulation import blank_branch
 
 Sim = TypeVar("Sim", bound=Simulator)
+
+# These come with the weights, or they change no result.
+_NOT_COMPARED = re.compile(r"(binding|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?(precision$|limits\.)")
 
 
 def build(
@@ -68,9 +73,28 @@ def configure(sim: Sim, **changes: Any) -> Sim:
     config = family.reconfigure(sim, family.parse(merged(unparse(sim.config), changes)))  # type: ignore[attr-defined]
     if config == sim.config:  # type: ignore[attr-defined]
         return sim
+    require_as_built(sim)
     changed = blank(type(sim), config, sim.binding, sim.noise_config)
     arrays, wanted = named_arrays(sim), named_arrays(changed)
     if {name: array.shape for name, array in arrays.items()} != {name: array.shape for name, array in wanted.items()}:
         raise InputError(f"the weights do not fit another {listing(changes)}")
     changed.hub_commit = sim.hub_commit
-    return with_arrays(changed, arrays).with_precision(sim.precision)
+    return set_limits(with_arrays(changed, arrays).with_precision(sim.precision), sim.limits)
+
+
+def require_as_built(sim: Simulator) -> None:
+    """Refuses a family's simulator that holds more than its config and binding would bring back."""
+    built = blank(type(sim), sim.config, sim.binding, sim.noise_config)  # type: ignore[attr-defined]
+    ours, theirs = (
+        deciding_attributes(each) | {name: str(array.shape) for name, array in named_arrays(each).items()}
+        for each in (sim, built)
+    )
+    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        raise InputError(
+            f"this {type(sim).__name__} differs from its config in {listing(changed, 3)}, which would be lost; "
+            "keep settings in the config, and change them with jaxretro.configure"
+        )
+
+
+def deciding_attributes(sim: Simulator) -> dict[str, str]:
+    return {key: value for key, value in plain_attributes(sim).items() if not _NOT_COMPARED.match(key)}

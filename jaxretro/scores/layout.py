@@ -39,7 +39,7 @@ def _has_channels(shape: tuple[int, ...]) -> bool:
     if last == space[-1]:
         if last >= _SMALLEST_SQUARE:
             return False
-    elif last <= _FEW_CHANNELS or (last <= _MOST_CHANNELS and 4 * last < min(space)):
+    elif last <= _FEW_CHANNELS or (len(space) == 2 and last <= _MOST_CHANNELS and 4 * last < min(space)):
         return True
     raise InputError(
         f"frames of shape {shape} may be {last} fields, or one field with a last space axis of {last}; "

@@ -16,7 +16,7 @@ from jaxretro._util.memory import bytes_per_device
 from jaxretro._util.settings import Location, merged, override, parse, settings, shipped, shipped_names, unparse
 from jaxretro.checkpoint import load_on_host
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.family import find_family
+from jaxretro.core.family import BUILT_IN, find_family
 from jaxretro.core.noise import DiffusionConfig, NoiseConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
@@ -159,6 +159,8 @@ def require_buildable(name: str, model: Mapping[str, Any]) -> None:
     """Refuses bad settings, and sizes too large for any data, before a weight is drawn."""
     family = find_family(name)
     family.parse(merged(family.scratch_defaults, model))
+    if name not in BUILT_IN:  # another's may need the data's own fields
+        return
     sizes = family.parse({key: model[key] for key in model if key not in family.scratch_defaults})
     _require_memory(blank(family.simulator, sizes, Binding(channels=(Channel(name="any"),)), None), "model")
 

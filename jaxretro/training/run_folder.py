@@ -24,6 +24,7 @@ from jaxretro.core.family import family_of
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays, checksum, named_arrays, parameter_groups
+from jaxretro.layers.building import require_as_built
 from jaxretro.training import earlier_runs
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig
 from jaxretro.training.data_checksums import checksum_data
@@ -72,6 +73,8 @@ class RunFolder:
         data: Sequence[Trajectory],
         validation: Sequence[Trajectory] | None = None,
     ) -> None:
+        if family_of(adapted):  # its checkpoints are opened from its config alone
+            require_as_built(adapted)
         self.path, self.config, self.start = path, config, adapted
         self._brought_scales = bool(given.binding.channels)
         self.record = unparse(config) | {"start_checksum": _checksum_weights(given)}

@@ -1,8 +1,10 @@
 """A family that another package offers."""
 
 import dataclasses
+import enum
 import json
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import chex
@@ -11,12 +13,12 @@ import numpy as np
 import pytest
 import xarray as xr
 from flax import nnx
-from helpers import seeded
+from helpers import Extrapolator, seeded
 from jaxretro_convnet import FAMILY, ConvNet, ConvNetConfig
 
 import jaxretro
 from jaxretro.cli.commands import app
-from jaxretro.core.weights import named_arrays
+from jaxretro.core.weights import named_arrays, shapes_built_by
 from jaxretro.layers.building import build
 from jaxretro.training.run_folder import read_record
 
@@ -95,3 +97,38 @@ def test_a_subclass_is_not_saved_as_its_parent():
     jaxretro.save(Other(base.config, base.binding, nnx.Rngs(0)), "model")
     with pytest.raises(jaxretro.InputError, match="like=model"):
         jaxretro.load("model")
+
+
+@pytest.mark.usefixtures("installed")
+def test_a_setting_outside_the_config_is_never_lost():
+    sim = build("convnet", {"width": 2}, DATA, KEY)
+    sim.expand.padding = "SAME"
+    for use in (partial(jaxretro.save, sim, "model"), partial(jaxretro.train, sim, DATA, {"batch": 2}, out="run")):
+        with pytest.raises(jaxretro.InputError, match=r"differs from its config in expand\.padding"):
+            use()
+
+
+def test_configuring_keeps_limits_and_refuses_to_reset_an_attribute(deterministic):
+    sim = deterministic.sim.with_limits(remat="blocks")
+    assert jaxretro.configure(sim, context=2).transformer.blocks.limits.remat == "blocks"
+    sim.gain = 0.5
+    with pytest.raises(jaxretro.InputError, match="differs from its config in gain"):
+        jaxretro.configure(sim, context=2)
+
+
+def test_a_constructor_may_draw_from_any_stream():
+    shapes = shapes_built_by(
+        lambda rngs: nnx.List([nnx.Dropout(0.1, rngs=rngs), nnx.Param(jax.random.normal(rngs(), 3))])
+    )
+    assert shapes[1].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    "values", [(slice(1), slice(2)), tuple(enum.Enum("Mode", "a b")), [partial(nnx.elu, alpha=x) for x in (1, 2)]]
+)
+def test_like_must_have_the_same_setting_of_any_kind(values, tmp_path):
+    saved, like = Extrapolator(), Extrapolator()
+    saved.setting, like.setting = values
+    jaxretro.save(saved, tmp_path / "model")
+    with pytest.raises(jaxretro.InputError, match="its setting"):
+        jaxretro.load(tmp_path / "model", like=like)

@@ -207,8 +207,13 @@ def test_a_rollout_refuses_a_layer_that_changes_itself(layer, message):
         jaxretro.rollout(Wrapped(layer()), RAMPS[0], 2)
 
 
+class Helper:
+    pass
+
+
 class Stateful(nnx.Module):
     def __init__(self, write):
+        self.helper = Helper()
         self.write, self.calls, self.log = write, 0, deque()
         self.stat, self.weight = nnx.BatchStat(jnp.zeros((2, 2))), nnx.Param(jnp.ones((2, 2)))
 
@@ -267,6 +272,7 @@ def test_a_write_is_told_from_what_flaxs_transforms_put_back(name):
         (lambda layer, x: setattr(layer, "last", x), "last"),
         (lambda layer, x: delattr(layer, "calls"), "calls"),
         (lambda layer, x: layer.log.append(1), "log"),
+        (lambda layer, x: setattr(layer.helper, "calls", 1), "helper"),
     ],
 )
 def test_no_write_to_the_model_is_lost_in_silence(write, name, tmp_path, one_device):

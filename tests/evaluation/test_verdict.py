@@ -101,3 +101,12 @@ def test_non_finite_data_is_not_blamed_on_the_models():
     for data, climate in [(spoiled, decays(1)), (decays(1), [spoiled[0][1:]])]:
         with pytest.raises(InputError, match="v has non-finite values"):
             scored(data, climate=climate)
+
+
+def test_a_blow_up_counts_in_a_field_that_is_always_zero():
+    class Leaking(Decay):
+        def decode(self, marked, frames):
+            return frames.at[..., 1].add(1e15 * marked + 1e-3)
+
+    evaluation = evaluate({"ours": Leaking((0.8, 0.8))}, decays(4, units=(1, 0), marked=3), members=2, perturbation=0)
+    assert evaluation.blow_ups("ours") == 3

@@ -147,7 +147,7 @@ def test_a_last_axis_that_may_be_space_is_never_taken_for_channels(score):
 
     assert [shape(32, 32), shape(16, 8, channels=False), shape(16, 8, channels=True)] == [(2,), (2,), (2, 8)]
     assert [shape(6, 2), shape(64, 64, 11), shape(4, 4, 4, 4)] == [(2, 2), (2, 11), (2, 4)]
-    for frame in [(16, 8), (128, 384), (512, 128), (4, 4), (32, 32, 16)]:
+    for frame in [(16, 8), (128, 8), (128, 384), (512, 128), (4, 4), (32, 32, 16)]:
         with pytest.raises(InputError, match="pass channels=True"):
             shape(*frame)
 
