@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -24,6 +25,9 @@ if not os.environ.get("TEST_AS_USER"):
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 jax.config.update("jax_compilation_cache_dir", _cache.name)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+gc.set_threshold(100_000)  # tracing makes many objects, and each collection walks all that JAX has cached
 
 
 @pytest.fixture(scope="session")

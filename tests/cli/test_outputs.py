@@ -236,7 +236,7 @@ def test_a_forecast_keeps_large_times_and_fields_named_like_coordinates(tmp_path
 
 
 def test_an_evaluation_resumes_and_destroys_nothing(tmp_path, monkeypatch):
-    inputs, out = job.Inputs({"m": Extrapolator()}, random_walks(3, 4), None, ["a"] * 3, None, ""), tmp_path / "a/out"
+    inputs, out = job.Inputs({"m": Extrapolator()}, random_walks(3, 4), ["a"] * 3, None, ""), tmp_path / "a/out"
     launched, launch = [], scoring._launch
 
     def run(**options):
