@@ -1,7 +1,6 @@
 """A report folder: `report.html` to read, and tables and `scores.nc` to work with."""
 
 import base64
-import io
 import json
 import math
 import os
@@ -56,8 +55,8 @@ def _is_our_table(path: Path) -> bool:
 def write_report(evaluation: Evaluation, folder: Path, title: str = "Evaluation", *, overwrite: bool = False) -> None:
     with staged(folder, require_writable(folder, overwrite)) as draft:
         draft.mkdir()
-        evaluation.scores.to_netcdf(scores := io.BytesIO(), engine="h5netcdf")  # HDF5 would crash on a full disk
-        (draft / "scores.nc").write_bytes(scores.getbuffer())
+        # By way of memory, since HDF5 would crash on a full disk.
+        (draft / "scores.nc").write_bytes(evaluation.scores.to_netcdf(engine="h5netcdf"))
         (draft / "method.json").write_text(
             json.dumps(evaluation.scores.attrs, indent=2, default=np.generic.item) + "\n"
         )
