@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from jaxretro._util.errors import InputError, listing
 from jaxretro.converters.hub import locate
 from jaxretro.converters.source import CONFIGS, Source, find_configs, read_values
-from jaxretro.core.family import ENTRY_POINTS, family_names, find_family
+from jaxretro.core.family import BUILT_IN, family_names, find_family
 from jaxretro.core.simulator import Simulator
 
 log = logging.getLogger(__name__)
@@ -78,8 +77,8 @@ def _converter_of(family: str) -> Converter:
 
 def _installed_converters() -> dict[str, Converter]:
     """The built-in ones first, so that no plug-in takes their checkpoints."""
-    converters, plug_ins = {}, entry_points(group=ENTRY_POINTS).names
-    for family in sorted(family_names(), key=lambda name: name in plug_ins):
+    converters = {}
+    for family in sorted(family_names(), key=lambda name: name not in BUILT_IN):
         with _passing_over_a_broken_plug_in(family):
             if find_family(family).converter:
                 converters[family] = _converter_of(family)
@@ -108,6 +107,6 @@ def _passing_over_a_broken_plug_in(family: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # another package's code can raise anything
-        if family not in entry_points(group=ENTRY_POINTS).names:
+        if family in BUILT_IN:
             raise
         log.warning("The family %s is passed over, since its package fails: %r", family, error)

@@ -35,7 +35,6 @@ def convert(
     from jaxretro import checkpoint, converters
     from jaxretro._util.settings import parse, read_yaml
     from jaxretro.core.binding import Binding
-    from jaxretro.core.family import family_of
     from jaxretro.core.weights import describe_parameters
 
     checkpoint.require_writable(out, overwrite)
@@ -56,7 +55,7 @@ def convert(
     )
     checkpoint.save(sim, out, overwrite=overwrite)
     fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
-    print(f"Wrote {out}: {family_of(sim)}{fields}. Parameters: {describe_parameters(sim)}")
+    print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
 
 
 def export(

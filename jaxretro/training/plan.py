@@ -181,7 +181,7 @@ def make_plan(
 
 
 def _with_interval(sim: Simulator, data: Sequence[Trajectory], is_free: bool) -> Simulator:
-    """A model learns the step of its data, unless it has one. One that is bound to no fields is tied to no step."""
+    """A model learns the step of its data, unless it has one. One that is bound to no fields is bound to no step."""
     if not sim.frames_per_call or not sim.binding.channels:
         return sim
     return sim.with_interval("any" if is_free else sim.binding.interval or common_interval(x.interval for x in data))

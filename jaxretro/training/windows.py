@@ -56,7 +56,7 @@ class _Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """TrainingWindows that can share a batch, and so a compiled step. `sim` is bound to their fields."""
+    """Windows that can share a batch, and so a compiled step. `sim` is bound to their fields."""
 
     sim: Simulator
     spans: Spans

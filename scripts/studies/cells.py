@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from jaxretro._util.composition import compose, read_recipe
 from jaxretro._util.errors import MOST_MEMBERS, InputError, listing
-from jaxretro._util.settings import merged, parse, settings, unparse
+from jaxretro._util.settings import merged, override, parse, settings, unparse
 from jaxretro.core.family import find_family
 from jaxretro.core.noise import DiffusionConfig
 from jaxretro.data.simulation import SimulationConfig
@@ -99,7 +99,7 @@ def cell_config(cell: Cell, assignments: Sequence[str] = ()) -> CellConfig:
     augment = {"augment": values.pop("augment")}
     own = {"base": augment | {"seed": 2 * cell.seed}, "retrofit": augment | {"seed": 2 * cell.seed + 1}}
     values = merged(values, own | ({"autoencoder": {"train": augment}} if "autoencoder" in values else {}))
-    config = parse(CellConfig, compose(values, "", assignments), f"the study's {cell.family}")
+    config = parse(CellConfig, override(values, assignments), f"the study's {cell.family}")
 
     # Bad settings are refused now, and not after the stages before them.
     if taken := [name for name in config.recipes if name in (BASE, FINETUNED, DIFFUSION, *FREE_BASELINES)]:

@@ -18,7 +18,6 @@ from jaxretro.backbones.lola.fields import require_multiples, scaling_binding
 from jaxretro.backbones.lola.label import label_for_data, read_label
 from jaxretro.backbones.lola.transformer import Tables, Transformer
 from jaxretro.core.binding import Binding
-from jaxretro.core.family import family_of
 from jaxretro.core.members import member_keys
 from jaxretro.core.observation import Encoded, Observation, window_latents
 from jaxretro.core.prediction import Prediction
@@ -60,7 +59,7 @@ class Lola(Simulator):
                 raise InputError("a Lola does not train its autoencoder; give a trained one, with autoencoder=")
             return cls.around({}, config, scaling_binding(data), key)
         if getattr(autoencoder, "autoencoder", None) is None:
-            raise InputError(f"autoencoder= names a {family_of(autoencoder)} checkpoint that holds no autoencoder")
+            raise InputError(f"autoencoder= names a {autoencoder.family} checkpoint that holds no autoencoder")
         if (axes := autoencoder.config.space_axes) != config.space_axes:
             raise InputError(f"the autoencoder has {axes} space axes, so the patch needs {axes + 1} entries")
         trained = {name: x for name, x in named_arrays(autoencoder).items() if name.startswith(_AUTOENCODER)}
