@@ -18,7 +18,7 @@ from jaxretro.data.well import open_preferring
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
-from jaxretro.evaluation.scoring import evaluate, set_up
+from jaxretro.evaluation.scoring import evaluate, set_up, training_data
 
 UNFINISHED = "unfinished_scores"
 
@@ -81,7 +81,8 @@ def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **opti
 
 
 def estimate_evaluation(inputs: Inputs, **options: Any) -> Fit:
-    return set_up(inputs.models, inputs.data, inputs.data, baseline=inputs.baseline, **options).fit
+    climate = training_data(inputs.data) or inputs.data
+    return set_up(inputs.models, inputs.data, climate, baseline=inputs.baseline, **options).fit
 
 
 def model_names(checkpoints: Sequence[Path]) -> list[str]:

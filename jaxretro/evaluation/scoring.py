@@ -109,7 +109,7 @@ def evaluate(
     """
     if regimes is None:
         regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
-    data, climate = list(data), _training_data(data) if climate is None else climate
+    data, climate = list(data), training_data(data) if climate is None else climate
     pool = list(data if climate is None else climate)
     if len(regimes) != len(data):
         raise InputError(f"regimes must label each of the {len(data)} trajectories; got {len(regimes)} labels")
@@ -161,7 +161,7 @@ def evaluate(
     return evaluation
 
 
-def _training_data(data: Sequence[Trajectory]) -> list[Trajectory] | None:
+def training_data(data: Sequence[Trajectory]) -> list[Trajectory] | None:
     roots = dict.fromkeys(getattr(trajectory.dataset, "root", None) for trajectory in data)
     if not all(root and "train" in find_splits(root) for root in roots):
         log.warning("The data has no train split, so climatology draws from the frames that are scored")
