@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import h5netcdf
@@ -38,16 +39,11 @@ def _earlier_forecast(path: Path) -> list[Path]:
 
 
 def _is_forecast(path: Path) -> bool:
-    """Or the remains of one: a `.nc` file that is no NetCDF."""
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        try:
-            with h5py.File(file) as opened:
-                return {"member", "time", "frame"} <= opened.keys()
-        except OSError:
-            file.seek(0)
-            return path.resolve().suffix == ".nc" and file.read(3) != b"CDF"
+    with path.open("rb") as file, suppress(OSError), h5py.File(file) as opened:
+        return {"member", "time", "frame"} <= opened.keys()
+    return False
 
 
 def write_forecast(

@@ -326,3 +326,10 @@ def test_an_absurd_size_is_refused_and_leaves_nothing(arguments, message, determ
     with pytest.raises(Exception, match=message):
         command(*(deterministic.file if word == "DATA" else word for word in arguments.split()), "--out", "out")
     assert not Path("out").exists()
+
+
+def test_overwrite_spares_a_file_that_is_only_named_like_a_forecast(tmp_path):
+    (path := tmp_path / "notes.nc").write_text("mine")
+    with pytest.raises(InputError, match="is no forecast"):
+        forecast(path, overwrite=True)
+    assert path.read_text() == "mine"
