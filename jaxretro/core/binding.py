@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import settings
 from jaxretro.core.averaging import Resampling
 from jaxretro.core.clock import agree
-from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.trajectory import Trajectory, in_solid
 
 Transform = Literal["identity", "log", "log10", "log1p", "log_eps", "arcsinh", "asinh", "zeros_like"]
 
@@ -127,9 +127,15 @@ class Binding:
         """Our constant channels, in our order and in physical units."""
         where = self.locate_constants(trajectory)
         fields: Any = trajectory.constant_fields if where else None
+        if fields is None:
+            return None
+        fields, solid = fields[..., where], trajectory.solid
+        if solid is not None:  # a constant field may have values there, as a mask does, or not, as a depth
+            xp = np if isinstance(fields, np.ndarray) and isinstance(solid, np.ndarray) else jnp
+            fields = xp.where(xp.isnan(fields), self.of_constants.filled(fields, solid), fields)
         if isinstance(fields, np.ndarray):
-            self.of_constants.check_values(fields[..., where], trajectory.source)
-        return None if fields is None else fields[..., where]
+            self.of_constants.check_values(fields, trajectory.source)
+        return fields
 
     @property
     def of_constants(self) -> "Binding":
@@ -137,10 +143,16 @@ class Binding:
         return Binding(channels=self.constants)
 
     def select(self, trajectory: Trajectory) -> Float[np.ndarray | Array, "time *space channel"]:
-        """Reads our channels, in our order."""
-        where = self.locate(trajectory)
-        fields = self.regrid(trajectory).fields
-        return fields if where == list(range(fields.shape[-1])) else fields[..., where]
+        """Reads our channels, in our order, with solid cells filled."""
+        where, trajectory = self.locate(trajectory), self.regrid(trajectory)
+        fields = trajectory.fields
+        return self.filled(fields if where == list(range(fields.shape[-1])) else fields[..., where], trajectory.solid)
+
+    def filled(self, fields: Float[np.ndarray | Array, "... channel"], solid: Bool[ArrayLike, "*space"] | None) -> Any:
+        """With the values in the solid cells that the network sees as zero."""
+        if solid is None:
+            return fields
+        return in_solid(solid, self._transform(self._moments(1)[0], inverse=True, xp=np), fields)
 
     def check_values(self, fields: Float[np.ndarray, "... channel"], source: str) -> None:
         """Refuses values that would turn into NaN on the way into the network."""

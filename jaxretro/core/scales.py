@@ -159,13 +159,16 @@ def _pieces(
     binding, stride = _unscaled(data[0], measure), measure.stride
     constants = binding.of_constants
     for trajectory in data:
-        size = frames_per_read(trajectory)
+        size, solid = frames_per_read(trajectory), trajectory.solid
         if constants.names:
-            yield "", constants.names, constants.transformed(np.asarray(binding.read_constants(trajectory), np.float64))
+            values = constants.transformed(np.asarray(binding.read_constants(trajectory), np.float64))
+            stored = np.asarray(trajectory.constant_fields)[..., binding.locate_constants(trajectory)]
+            for channel, name in enumerate(constants.names):  # one that has values in solid cells varies by them
+                yield "", (name,), values[..., channel][~np.isnan(stored[..., channel])]
         for start, stop in ((start, each.stop) for each in trajectory.stretches for start in each[::size]):
             frames = np.asarray(binding.select(trajectory[start : min(start + size + stride, stop)]), np.float64)
             if binding.takes_logarithms:
                 binding.check_values(frames, trajectory.source)
-            frames = binding.transformed(frames)
+            frames = binding.transformed(frames if solid is None else frames[:, ~solid])
             yield "", binding.names, frames[:size]
             yield "_delta", binding.names, frames[stride:] - frames[:-stride]

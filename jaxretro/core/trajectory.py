@@ -4,18 +4,20 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.averaging import RESAMPLERS, Resampling
+from jaxretro.core.cells import MASK, solid_under
 from jaxretro.core.clock import Clock
+from jaxretro.core.symmetries import Symmetries
 
 
 class Boundary(IntEnum):
@@ -58,9 +60,23 @@ PLAIN = Measure()
 
 @dataclass(frozen=True)
 class Origin:
-    """The dataset that a trajectory belongs to. Foundation models treat fields by the dataset's name and scales."""
+    """The dataset that a trajectory belongs to. Foundation models treat fields by the dataset's name and scales.
+
+    Attributes:
+        symmetries: those that its `dataset.yaml` declares.
+        attributes: the name of a channel, an axis or `time`, one of its CF attributes such as `units`, and the value.
+    """
 
     name: str
+    symmetries: Symmetries | None = field(default=None, kw_only=True)
+    attributes: tuple[tuple[str, str, str], ...] = field(default=(), kw_only=True)
+
+    def attributes_of(self, name: str) -> dict[str, str]:
+        return {key: value for owner, key, value in self.attributes if owner == name}
+
+    def split(self, name: str) -> "Sequence[Trajectory] | None":
+        """The trajectories of `train`, `valid` or `test`, if the dataset has that split."""
+        return None
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -103,16 +119,17 @@ class _Averaged(Stored):
     stored: Any
     grid: tuple[int, ...]
     resampling: Resampling
+    solid: Any
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.stored.shape[: -1 - len(self.grid)], *self.grid, self.stored.shape[-1])
 
     def __getitem__(self, frames: slice) -> "_Averaged":
-        return _Averaged(self.stored[frames], self.grid, self.resampling)
+        return _Averaged(self.stored[frames], self.grid, self.resampling, self.solid)
 
     def read_into(self, out: np.ndarray) -> None:
-        out[...] = _average_fields(np.asarray(self.stored), self.grid, self.resampling)
+        out[...] = _average_fields(np.asarray(self.stored), self.grid, self.resampling, self.solid)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -128,6 +145,8 @@ class Trajectory:
         scalars: constant parameters by name, such as `{"Rayleigh": 1e8}`.
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
+        solid: `(*space)`, true in the cells of land or an obstacle, whose values are never used. By default, those where
+            the fields are NaN under a constant field named `mask`.
         varying_scalars: `(time,)` series by name.
         time: `(time,)`, the time of each frame. Without it, frames are taken to be as far apart as a model expects.
         coordinates: the grid points of each space axis, by the axis's name.
@@ -144,6 +163,7 @@ class Trajectory:
         scalars: Mapping[str, Any] | None = None,
         constant_fields: Float[ArrayLike, "*space constant"] | Stored | None = None,
         constant_names: Sequence[str] | None = None,
+        solid: Bool[ArrayLike, "*space"] | Stored | None = None,
         varying_scalars: Mapping[str, Float[np.ndarray, " time"]] | None = None,
         time: Float[np.ndarray, " time"] | None = None,
         coordinates: Mapping[str, Float[np.ndarray, " _"]] | None = None,
@@ -163,6 +183,9 @@ class Trajectory:
         constants = 0 if self._constant_fields is None else self._constant_fields.shape[-1]
         self.names = _checked_names("names", names, self.shape[-1])
         self.constant_names = _checked_names("constant_names", constant_names, constants)
+        self._solid = self._masked_cells() if solid is None else _as_bool(solid)
+        if self._solid is not None and self._solid.shape != self.grid:
+            raise InputError(f"solid has shape {self._solid.shape}, but must be the grid, {self.grid}")
         self.boundaries = None if boundaries is None else _parse_boundaries(boundaries, len(self.grid))
         self.scalars = {name: _as_float32(value) for name, value in (scalars or {}).items()}
         self.varying_scalars = {name: _as_float32(series) for name, series in (varying_scalars or {}).items()}
@@ -219,8 +242,22 @@ class Trajectory:
 
     @property
     def fields(self) -> Float[np.ndarray | Array, "time *space channel"]:
-        """The frames. From a file, each access reads them: slice first."""
-        return _read(self._fields)
+        """The frames. From a file, each access reads them: slice first. Solid cells are NaN."""
+        if isinstance(self._fields, Stored):
+            self.read_into(out := np.empty(self.shape, np.float32))
+            return out
+        return self._fields if self.solid is None else in_solid(self.solid, np.float32(np.nan), self._fields)
+
+    @property
+    def solid(self) -> Any:
+        """`(*space)`, true in solid cells; or None."""
+        return np.asarray(self._solid) != 0 if isinstance(self._solid, Stored) else self._solid
+
+    def _masked_cells(self) -> np.ndarray | None:
+        names, constants = self.constant_names or (), self._constant_fields
+        if MASK not in names or not len(self) or not all(isinstance(x, np.ndarray) for x in (self._fields, constants)):
+            return None
+        return solid_under(np.asarray(constants)[..., names.index(MASK)], np.isnan(self._fields[0]).any(axis=-1))
 
     @property
     def constant_fields(self) -> Float[np.ndarray | Array, "*space constant"] | None:
@@ -257,6 +294,8 @@ class Trajectory:
             self._fields.read_into(out)
         else:
             out[...] = self._fields
+        if (solid := self.solid) is not None:
+            out[:, solid] = np.nan
 
     def fingerprint(self) -> str:
         """Text that changes whenever the frames do. A file's are not read for it."""
@@ -270,10 +309,15 @@ class Trajectory:
         if len(grid) != len(self.grid) or not all(0 < new <= old for new, old in zip(grid, self.grid, strict=True)):
             raise InputError(f"{self.source} has a {by(self.grid)} grid, which cannot be averaged down to {by(grid)}")
         coarse = copy.copy(self)
+        solid = self.solid
         coarse._fields, coarse._constant_fields = (
-            None if x is None else (_average_fields if isinstance(x, jax.Array) else _Averaged)(x, grid, resampling)
+            None
+            if x is None
+            else (_average_fields if isinstance(x, jax.Array) else _Averaged)(x, grid, resampling, solid)
             for x in (self._fields, self._constant_fields)
         )
+        if solid is not None:
+            coarse._solid = RESAMPLERS[resampling]((~solid).astype(np.float32), grid, 0) == 0
         axes = zip(self.coordinates.items(), grid, strict=False)
         coarse.coordinates = {name: RESAMPLERS[resampling](points, [size], 0) for (name, points), size in axes}
         return coarse
@@ -287,14 +331,20 @@ class Trajectory:
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         # JAX would sort a dict's keys, and the order of scalars and axes has meaning.
         tables = (self.scalars, self.varying_scalars, self.coordinates)
-        arrays = (self.fields, self.constant_fields, self.time, *(tuple(table.values()) for table in tables))
+        arrays = (
+            _read(self._fields),
+            self.constant_fields,
+            self.solid,
+            self.time,
+            *(tuple(table.values()) for table in tables),
+        )
         static = (self.names, self.constant_names, self.boundaries, self.dataset, self._clock)
         return arrays, (*static, *(tuple(table) for table in tables))
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
         self = object.__new__(cls)
-        self._fields, self._constant_fields, self._time, *values = arrays
+        self._fields, self._constant_fields, self._solid, self._time, *values = arrays
         self.names, self.constant_names, self.boundaries, self.dataset, self._clock, *keys = static
         self.scalars, self.varying_scalars, self.coordinates = (
             dict(zip(*table, strict=True)) for table in zip(keys, values, strict=True)
@@ -317,8 +367,31 @@ def _hashed(array: Any) -> str:
     return f"{array.shape} {hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()}"
 
 
-def _average_fields(fields: Any, grid: tuple[int, ...], resampling: Resampling) -> Any:
-    return RESAMPLERS[resampling](fields, grid, fields.ndim - 1 - len(grid))
+def in_solid(solid: Bool[ArrayLike, "*space"], values: ArrayLike, fields: Float[ArrayLike, "... channel"]) -> Any:
+    """The fields with these values, one or one per channel, in the solid cells. NumPy arrays stay on the host."""
+    xp: Any = jax.numpy if any(isinstance(x, jax.Array) for x in (solid, fields)) else np
+    shape = np.shape(fields)
+    return xp.where(xp.broadcast_to(xp.expand_dims(solid, -1), shape), xp.broadcast_to(values, shape), fields)
+
+
+def _average_fields(fields: Any, grid: tuple[int, ...], resampling: Resampling, solid: Any) -> Any:
+    """Over the fluid in each new cell. A solid one keeps the plain mean, which a constant field such as a mask needs."""
+
+    def average(values: Any) -> Any:
+        return RESAMPLERS[resampling](values, grid, fields.ndim - 1 - len(grid))
+
+    if solid is None:
+        return average(fields)
+    xp: Any = jax.numpy if isinstance(fields, jax.Array) else np
+    fluid = average(in_solid(solid, np.float32(0), xp.ones_like(fields[..., :1])))
+    total = average(in_solid(solid, np.float32(0), fields))
+    return xp.where(fluid > 0, total / xp.where(fluid > 0, fluid, 1), average(fields))
+
+
+def _as_bool(array: Any) -> Any:
+    return (
+        array if isinstance(array, Stored) else array != 0 if isinstance(array, jax.Array) else np.asarray(array) != 0
+    )
 
 
 def _as_float32(array: Any) -> Any:

@@ -9,21 +9,13 @@ from typing import Literal
 import numpy as np
 
 from jaxretro._util.errors import InputError, listing
-from jaxretro._util.settings import parse, settings, shipped
+from jaxretro._util.settings import parse, shipped
 from jaxretro.core.components import components, find_tensors, lone_channels
+from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.symmetry import Symmetry
 
 _DRAWS_PER_COPY = 16
-
-
-@settings
-class Symmetries:
-    """Axes by name. `all` rolls those that are periodic, and swaps are among `equal` axes or `all`."""
-
-    flips: tuple[str, ...] | Literal["all"] = ()
-    rolls: tuple[str, ...] | Literal["all"] = ()
-    swaps: Literal["none", "equal", "all"] = "none"
 
 
 Augment = Literal["symmetries", "none", "upstream", "rotations"] | Symmetries

@@ -33,6 +33,9 @@ class WellOrigin(Origin):
     def aliases(self) -> tuple[str, ...]:
         return self.root.name, self.name
 
+    def split(self, name: str) -> "WellDataset | None":
+        return open_well(self.root, name) if name in find_splits(self.root) else None
+
     @property
     def statistics(self) -> Statistics | None:
         """Those in the dataset's file. What it lacks is computed from the train split, if there is one."""

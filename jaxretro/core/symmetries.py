@@ -1,0 +1,28 @@
+"""What leaves a system's trajectories as likely as they were."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from jaxretro._util.settings import Table, settings
+
+
+@settings
+class Symmetries:
+    """Axes and fields go by name.
+
+    Attributes:
+        flips: the axes that may be reversed.
+        rolls: the periodic axes along which fields may be shifted; `all` takes all of those.
+        swaps: whether axes may change places: those of `equal` length, or `all`.
+        periods: for an axis that rolls only by whole periods, such as those of a forcing, the cells in one.
+        pseudoscalars: the fields that change sign in a mirror, such as vorticity. A pseudovector is listed here too.
+        vectors: the components, in the order of the axes, of each vector that is not named as `velocity_x` is.
+    """
+
+    flips: tuple[str, ...] | Literal["all"] = ()
+    rolls: tuple[str, ...] | Literal["all"] = ()
+    swaps: Literal["none", "equal", "all"] = "none"
+    periods: Table[PositiveInt] = ()
+    pseudoscalars: tuple[str, ...] = ()
+    vectors: tuple[tuple[str, ...], ...] = ()
