@@ -2,7 +2,8 @@
 
 from jaxretro.converters.converting import Converter, convert
 from jaxretro.converters.exporting import ExportPlan, WeightFile, export
+from jaxretro.converters.importing import from_torch
 from jaxretro.converters.source import Source
 from jaxretro.converters.table import Row
 
-__all__ = ["Converter", "ExportPlan", "Row", "Source", "WeightFile", "convert", "export"]
+__all__ = ["Converter", "ExportPlan", "Row", "Source", "WeightFile", "convert", "export", "from_torch"]

@@ -1,7 +1,7 @@
 """A family of models as one record, and finding it by its name or by a simulator."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from jaxtyping import Array, Key, PyTree
 
 from jaxretro._util.errors import InputError, listing
-from jaxretro._util.settings import parse
+from jaxretro._util.settings import merged, parse
 from jaxretro.core import noise
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 
 ENTRY_POINTS = "jaxretro.families"
 BUILT_IN = {
+    "imported": "jaxretro.backbones.imported:IMPORTED",
     "lola": "jaxretro.backbones.lola:LOLA",
     "lola_autoencoder": "jaxretro.backbones.lola:AUTOENCODER",
     "lola_diffusion": "jaxretro.backbones.lola:DIFFUSION",
@@ -47,6 +48,8 @@ class Family:
         unused_weights: gives the prefixes of the weights that `(sim, trajectory)` never uses. Training freezes those.
         replace_draws: gives one call's draws from `(sim, drawn, given)`, where a user gives `noise=`.
         count_members: gives the members in a user's `noise=`.
+        summary: gives from `(sim)` the lines that `jaxretro inspect` prints in place of the config.
+        origin: where its models come from, if they cannot be trained from scratch.
     """
 
     name: str
@@ -64,6 +67,8 @@ class Family:
     unused_weights: Callable[[Any, Trajectory], tuple[str, ...]] = lambda sim, trajectory: ()
     replace_draws: Callable[[Any, PyTree, PyTree], PyTree] = noise.replace_draws
     count_members: Callable[[PyTree], int] = noise.count_members
+    summary: Callable[[Any], Iterable[str]] | None = None
+    origin: str | None = None
 
     def __post_init__(self) -> None:
         if not dataclasses.is_dataclass(self.config) or self.config.__hash__ is None:
@@ -71,6 +76,12 @@ class Family:
         if _by_class.get(self.simulator, self).name != self.name:
             raise InputError(f"the family {self.name} needs a class of its own, and not {self.simulator.__name__}")
         _by_class[self.simulator], self.simulator.family = self, self.name or None
+
+    def scratch_config(self, values: Mapping[str, Any]) -> Any:
+        """The config of a new model."""
+        if self.origin:
+            raise InputError(f"the family {self.name} has no new models; one comes from {self.origin}")
+        return self.parse(merged(self.scratch_defaults, values))
 
     def parse(self, values: object, source: object = "model") -> Any:
         """The config with these settings."""

@@ -36,7 +36,7 @@ def build(
 ) -> Simulator:
     """An untrained simulator with these settings, for this data. A latent model takes a trained `autoencoder`."""
     family = find_family(name)
-    config = family.parse(merged(family.scratch_defaults, values))
+    config = family.scratch_config(values)
     if autoencoder is not None:
         if family.create_on_autoencoder is None:
             raise InputError(f"{name} takes no autoencoder")

@@ -158,7 +158,7 @@ def with_noise(sim: Simulator, config: ModelConfig) -> Simulator:
 def require_buildable(name: str, model: Mapping[str, Any]) -> None:
     """Refuses bad settings, and sizes too large for any data, before a weight is drawn."""
     family = find_family(name)
-    family.parse(merged(family.scratch_defaults, model))
+    family.scratch_config(model)
     if name not in BUILT_IN:  # another's may need the data's own fields
         return
     sizes = family.parse({key: model[key] for key in model if key not in family.scratch_defaults})
