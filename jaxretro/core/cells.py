@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -36,7 +37,9 @@ def cell_weights(trajectory: "Trajectory", by_size: bool = True) -> Float[np.nda
 
 
 def _widths(trajectory: "Trajectory", axis: str) -> Float[np.ndarray, " _"] | None:
-    stored = np.asarray(trajectory.coordinates.get(axis, ()))
+    if isinstance(stored := trajectory.coordinates.get(axis, ()), jax.core.Tracer):
+        return None
+    stored = np.asarray(stored)
     if stored.ndim != 1 or len(stored) < 3 or stored.dtype.kind not in "iuf":
         return None
     points, units = stored.astype(np.float64), trajectory.dataset.attributes_of(axis).get("units", "").lower()

@@ -23,6 +23,15 @@ def member_keys(keys: Key[Array, "*shape"], members: int) -> Key[Array, "member 
     return fold_in(keys.ravel(), _FIRST_MEMBER.get() + jnp.arange(members)).reshape(members, *keys.shape)
 
 
+def with_own_keys(
+    function: Callable[[Key[Array, ""], PyTree], PyTree], key: Key[Array, ""], members: int, arrays: PyTree
+) -> PyTree:
+    """`function(key, part)` for each member at hand, which it sees as an ensemble of one."""
+    keys = member_keys(key, members)
+    with tracing_with(_FIRST_MEMBER, 0):
+        return jax.vmap(function)(keys, arrays)
+
+
 def for_each_member(state: PyTree, members: int) -> PyTree:
     """The same state along a new first axis."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (members, *leaf.shape)), state)

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxretro._util.errors import InputError
 from jaxretro.core.purity import purely
-from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.trajectory import Trajectory, in_solid
 
 if TYPE_CHECKING:
     from jaxretro.core.simulator import Simulator
@@ -20,11 +21,15 @@ class Observation(NamedTuple):
         fields: `(time, *space, channel)`, in physical units.
         conditions: what `Simulator.conditions` gave.
         periodic: in training, which space axes are known to be periodic.
+        solid: `(*space)`, if there are solid cells. `fields` holds there what the network sees as zero.
+        weights: in training, `(*space)`: each cell's weight in the loss, unless all are equal.
     """
 
     fields: Float[Array, "... channel"]
     conditions: PyTree
     periodic: Bool[Array, "batch axis"] | None = None
+    solid: Bool[Array, "..."] | None = None
+    weights: Float[Array, "..."] | None = None
 
 
 class Encoded(Observation):
@@ -55,7 +60,21 @@ def observe(sim: "Simulator", trajectory: Trajectory, frames: int) -> Observatio
     if gaps := trajectory.gaps(range(len(trajectory))[-span:]):
         raise InputError(f"{trajectory.source} has a gap in the history: {gaps[-1]}; start at another frame")
     fields: Any = sim.binding.select(trajectory[-span :: sim.time_stride])
-    return Observation(fields, conditions)
+    return Observation(fields, conditions, solid=sim.binding.regrid(trajectory).solid)
+
+
+def holding_solid(sim: "Simulator", solid: Bool[Array, "*space"] | None, old: PyTree, new: PyTree) -> PyTree:
+    """The new state, in whose frames solid cells stay as they were. No loss trains them, so they would drift."""
+    if solid is None or sim.encoder is not None:
+        return new
+    frame = (*solid.shape, len(sim.names))
+    return jax.tree.map(
+        lambda old, new: in_solid(solid, old, new) if new.shape[-len(frame) :] == frame else new, old, new
+    )
+
+
+def masked(solid: Bool[Array, "*space"] | None, fields: Float[Array, "... channel"]) -> Float[Array, "... channel"]:
+    return fields if solid is None else in_solid(solid, jnp.float32(jnp.nan), fields)
 
 
 def true_frames(sim: "Simulator", trajectory: Trajectory, start: int, steps: int) -> Float[Array, "steps ... channel"]:
@@ -70,7 +89,8 @@ def true_frames(sim: "Simulator", trajectory: Trajectory, start: int, steps: int
         )
     if gaps := trajectory.gaps(range(start - 1, stop)):
         raise InputError(f"{trajectory.source} has a gap within {steps} steps from start={start}: {gaps[0]}")
-    return jnp.asarray(sim.binding.select(trajectory[start - 1 + stride : stop : stride]))
+    frames = jnp.asarray(sim.binding.select(trajectory[start - 1 + stride : stop : stride]))
+    return masked(sim.binding.regrid(trajectory).solid, frames)
 
 
 def window_latents(sim: "Simulator", window: Observation) -> Float[Array, "batch time ... latent"]:

@@ -33,18 +33,18 @@ class Prediction(NamedTuple):
 
 def predict_with(
     sim: "Simulator",
-    forecaster: Callable[[PyTree, PyTree, PyTree], Array],
+    forecaster: Callable[[PyTree, PyTree, PyTree, Array | None], Array],
     window: Observation,
     draws: PyTree,
     members: int,
 ) -> Prediction:
-    """Sets `forecaster(context, states, a sample's draws)` from each window's history against the rest of it."""
+    """Sets `forecaster(context, states, a sample's draws, solid)` from each window's history against the rest."""
     latents, known = window_latents(sim, window), sim.history_length
     history = window if sim.encoder is None else Encoded(latents, *window[1:])
 
     def sample(history: Observation, target: Array, draws: PyTree) -> tuple[Array, Array, Array, float]:
         context, state = purely(sim, "encode")(history._replace(fields=history.fields[:known]))
-        forecast = forecaster(context, for_each_member(state, members), draws)
+        forecast = forecaster(context, for_each_member(state, members), draws, history.solid)
         if not sim._advances_in_latents:
             fields = jax.vmap(purely(sim, "decode"), (None, 0))(context, forecast)
             forecast = jax.vmap(purely(sim, "to_latent"))(fields)

@@ -86,7 +86,7 @@ class Simulator(Tunable):
         By default, one `advance` from each window's history, with the rest of the window as its target.
         """
         members = 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
-        return predict_with(self, lambda *arguments: purely(self, "advance")(*arguments)[1], window, noise, members)
+        return predict_with(self, lambda *given: purely(self, "advance")(*given[:3])[1], window, noise, members)
 
     def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         """Physical fields in the units that the loss is taken in: what `decode` undoes."""

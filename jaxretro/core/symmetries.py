@@ -24,5 +24,5 @@ class Symmetries:
     rolls: tuple[str, ...] | Literal["all"] = ()
     swaps: Literal["none", "equal", "all"] = "none"
     periods: Table[PositiveInt] = ()
-    pseudoscalars: tuple[str, ...] = ()
-    vectors: tuple[tuple[str, ...], ...] = ()
+    pseudoscalars: tuple[str, ...] | None = None
+    vectors: tuple[tuple[str, ...], ...] | None = None

@@ -145,8 +145,8 @@ class Trajectory:
         scalars: constant parameters by name, such as `{"Rayleigh": 1e8}`.
         constant_fields: `(*space, channel)`, the fields that do not change.
         constant_names: one per constant channel.
-        solid: `(*space)`, true in the cells of land or an obstacle, whose values are never used. By default, those where
-            the fields are NaN under a constant field named `mask`.
+        solid: `(*space)`, true in the cells of land or an obstacle, whose values are never used. By default,
+            those where the fields are NaN under a constant field named `mask`.
         varying_scalars: `(time,)` series by name.
         time: `(time,)`, the time of each frame. Without it, frames are taken to be as far apart as a model expects.
         coordinates: the grid points of each space axis, by the axis's name.
@@ -252,6 +252,11 @@ class Trajectory:
     def solid(self) -> Any:
         """`(*space)`, true in solid cells; or None."""
         return np.asarray(self._solid) != 0 if isinstance(self._solid, Stored) else self._solid
+
+    @property
+    def has_solid(self) -> bool:
+        """This reads nothing."""
+        return self._solid is not None
 
     def _masked_cells(self) -> np.ndarray | None:
         names, constants = self.constant_names or (), self._constant_fields
@@ -375,7 +380,7 @@ def in_solid(solid: Bool[ArrayLike, "*space"], values: ArrayLike, fields: Float[
 
 
 def _average_fields(fields: Any, grid: tuple[int, ...], resampling: Resampling, solid: Any) -> Any:
-    """Over the fluid in each new cell. A solid one keeps the plain mean, which a constant field such as a mask needs."""
+    """Over the fluid in each new cell. A solid one keeps the plain mean, which a mask among the constants needs."""
 
     def average(values: Any) -> Any:
         return RESAMPLERS[resampling](values, grid, fields.ndim - 1 - len(grid))

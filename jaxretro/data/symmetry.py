@@ -2,23 +2,28 @@
 
 import functools
 import itertools
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxretro.core.components import components, find_tensors
+from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Boundaries, Stored, Trajectory
 
 
 @dataclass(frozen=True)
 class Symmetry:
-    """New axis i is old axis `order[i]`, reversed if `flips[i]`, and then rolled by `rolls[i]`."""
+    """New axis i is old axis `order[i]`, reversed if `flips[i]`, and then rolled by `rolls[i]`.
+
+    `declared` says which fields are pseudoscalars or vectors, where their names do not.
+    """
 
     order: tuple[int, ...]
     flips: tuple[bool, ...]
     rolls: tuple[int, ...]
+    declared: Symmetries = Symmetries()  # noqa: RUF009 (frozen)
 
     def __call__(self, trajectory: Trajectory) -> Trajectory:
         """Frames are moved when they are read."""
@@ -34,6 +39,7 @@ class Symmetry:
             scalars=trajectory.scalars,
             constant_fields=_MovedConstants(trajectory, self, (*grid, len(constants))) if constants else None,
             constant_names=constants or None,
+            solid=_MovedSolid(trajectory, self, grid) if trajectory.has_solid else None,
             varying_scalars=trajectory.varying_scalars,
             time=trajectory.time,
             coordinates={axis: points[old] for axis, old in zip(trajectory.coordinates, self.order, strict=False)},
@@ -50,6 +56,10 @@ class Symmetry:
             (ends[old][flip], ends[old][not flip]) for old, flip in zip(self.order, self.flips, strict=True)
         )
 
+    def channels(self, names: tuple[str, ...], axes: tuple[str, ...]) -> tuple[list[int], list[int]]:
+        """Where each channel comes from, and its sign: v becomes Rv, C becomes R C R^T, and a pseudoscalar det R."""
+        return _channel_map(self.order, self.flips, self.declared, names, axes)
+
     def move(
         self,
         frames: Float[np.ndarray, "time *old channel"],
@@ -57,7 +67,7 @@ class Symmetry:
         axes: tuple[str, ...],
         out: Float[np.ndarray, "time *new channel"],
     ) -> None:
-        sources, signs = _channel_map(self.order, self.flips, names, axes)
+        sources, signs = self.channels(names, axes)
         # As one item per point: NumPy is several times slower when its inner loop is over a few channels.
         point = f"V{frames.shape[-1] * frames.itemsize}"
         points = np.ascontiguousarray(frames).view(point)[..., 0].transpose(0, *(1 + old for old in self.order))
@@ -80,18 +90,30 @@ def _rolled_halves(length: int, roll: int) -> list[tuple[slice, slice]]:
     return [(slice(cut), slice(roll, None)), (slice(cut, None), slice(roll))]
 
 
+def tensors(names: Sequence[str], axes: Sequence[str], declared: Symmetries) -> list[list[str]]:
+    """The components of each whole vector and tensor, row by row."""
+    named = [components(field, axes, rank) for field, rank in find_tensors(names, axes)]
+    return named + [list(vector) for vector in declared.vectors or () if set(vector) <= set(names)]
+
+
+def channels_of(field: str, names: Sequence[str]) -> list[str]:
+    """A channel's own name, or the components of a vector of that name."""
+    return [name for name in names if field in (name, name.rpartition("_")[0] * (field not in names))]
+
+
 @functools.cache
 def _channel_map(
-    order: tuple[int, ...], flips: tuple[bool, ...], names: tuple[str, ...], axes: tuple[str, ...]
+    order: tuple[int, ...], flips: tuple[bool, ...], declared: Symmetries, names: tuple[str, ...], axes: tuple[str, ...]
 ) -> tuple[list[int], list[int]]:
-    """Where each channel comes from, and its sign: v becomes Rv, and C becomes R C R^T."""
     sources, signs = list(range(len(names))), [1] * len(names)
-    for field, rank in find_tensors(names, axes):
-        old_names = components(field, [axes[old] for old in order], rank)
-        flipped = itertools.product(flips, repeat=rank)
-        for new, old, flip in zip(components(field, axes, rank), old_names, flipped, strict=True):
-            sources[names.index(new)] = names.index(old)
-            signs[names.index(new)] = math.prod(-1 if each else 1 for each in flip)
+    for parts in tensors(names, axes, declared):
+        rank = 1 if len(parts) == len(axes) and not parts[0].endswith("_" + axes[0] * 2) else 2
+        old_names = np.reshape(parts, [len(axes)] * rank)[np.ix_(*[order] * rank)].ravel()
+        for new, old, flip in zip(parts, old_names, itertools.product(flips, repeat=rank), strict=True):
+            sources[names.index(new)], signs[names.index(new)] = names.index(old), (-1) ** sum(flip)
+    mirrors = sum(flips) + sum(first > second for first, second in itertools.combinations(order, 2))
+    for name in {name for field in declared.pseudoscalars or () for name in channels_of(field, names)}:
+        signs[names.index(name)] *= (-1) ** mirrors
     return sources, signs
 
 
@@ -123,3 +145,9 @@ class _MovedConstants(_Moved):
         self.symmetry.move(
             np.asarray(source.constant_fields)[None], source.constant_names or (), source.axes, out[None]
         )
+
+
+class _MovedSolid(_Moved):
+    def read_into(self, out: np.ndarray) -> None:
+        source = self.trajectory
+        self.symmetry.move(source.solid.astype(np.float32)[None, ..., None], ("",), source.axes, out[None, ..., None])

@@ -1,20 +1,27 @@
 """Ensemble forecasts, whole or in chunks."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
+from jaxretro._util.compilation import is_traced
 from jaxretro._util.errors import InputError
+from jaxretro._util.settings import parse
 from jaxretro.core.family import nearest_family
 from jaxretro.core.observation import observe
 from jaxretro.core.simulator import Simulator
-from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.spans import Spans
+from jaxretro.core.symmetries import Symmetries
+from jaxretro.core.trajectory import Trajectory, in_solid, require_one_grid
+from jaxretro.forecast.perturbing import draw_perturbations
 from jaxretro.forecast.programs import Rollout, count_calls
+from jaxretro.forecast.sampling import make_sampling
 from jaxretro.forecast.sizing import fitted
 
 
@@ -26,26 +33,36 @@ def rollout(
     members: int | None = None,
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
+    perturbation: float = 0.0,
+    climate: Sequence[Trajectory] | None = None,
+    symmetries: bool | Symmetries | Mapping[str, Any] = False,
     devices: Sequence[jax.Device] | None = None,
     memory_gb: float | None = None,
 ) -> Float[Array, "member steps *space channel"]:
     """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
 
-    It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
+    Solid cells are NaN. It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
 
     Args:
         sim: the simulator.
         history: frames at the data's own rate; those that the simulator needs are taken from the end.
         steps: how many frames to predict.
-        members: 1 by default, or as many as `noise` holds. More than one needs a probabilistic simulator.
+        members: 1 by default, or as many as `noise` holds. More than one needs a probabilistic simulator,
+            a `perturbation` or `symmetries`.
         key: the source of randomness, `jax.random.key(0)` by default. Member k's noise does not depend on `members`.
         noise: replaces the random draws: `sim.draw_noise` stacked over network calls, usually `(call, member, noise)`.
             Draws that it leaves out, such as Walrus's jitter, still come from `key`.
+        perturbation: starts each member of a deterministic simulator from a perturbed history. The spread of those is
+            this share of the climate's standard deviation; `evaluate` reports the best.
+        climate: the trajectories that perturbations are drawn from; by default the dataset's train split.
+        symmetries: lets each member draw one of the dataset's symmetries at every network call, and Walrus's jitter
+            too. A mapping, as in `dataset.yaml`, declares them here.
         devices: as many of these as divide `members` share them. With `noise`, all members run together on one.
         memory_gb: what it may take on each device; by default, what is free there. It runs as many members and frames
             at once as fit. Under a transformation it takes the simulator's own limits.
     """
-    forecast = prepare(sim, history, steps, members, key, noise, devices)
+    perturbations = _draw(sim, history, members, key, perturbation, climate)
+    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries)
     return fitted(forecast, steps, memory_gb)[0].whole(steps)
 
 
@@ -57,6 +74,9 @@ def stream(
     members: int | None = None,
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
+    perturbation: float = 0.0,
+    climate: Sequence[Trajectory] | None = None,
+    symmetries: bool | Symmetries | Mapping[str, Any] = False,
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     perturbations: Float[ArrayLike, "member *space channel"] | None = None,
@@ -67,10 +87,15 @@ def stream(
     `chunk` is rounded up to whole network calls. By default a chunk holds about 64 MiB, at most 64 frames, and
     less where memory is short.
 
-    `perturbations` make an ensemble of a deterministic simulator: each member starts from the history with its own
-    added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's domain.
+    `perturbations` are your own, in place of those that `perturbation` draws: each member starts from the history with
+    its own added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's
+    domain.
     """
-    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations)
+    if perturbations is None:
+        perturbations = _draw(sim, history, members, key, perturbation, climate)
+    elif perturbation:
+        raise InputError("give either perturbation, the size of those to draw, or your own perturbations")
+    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries)
     if members not in (None, forecast.members):
         raise InputError(f"there are {forecast.members} perturbations for {members} members")
     if chunk is not None:
@@ -80,8 +105,11 @@ def stream(
 
 
 @jax.jit
-def first_nonfinite(forecast: Float[ArrayLike, "member steps ..."]) -> Int[Array, " member"]:
-    """For each member, the first step with a non-finite value, counted from 1; or 0 if there is none."""
+def first_nonfinite(
+    forecast: Float[ArrayLike, "member steps ..."], solid: Bool[ArrayLike, "*space"] | None = None
+) -> Int[Array, " member"]:
+    """For each member, the first step with a non-finite value outside the `solid` cells, counted from 1; or 0."""
+    forecast = forecast if solid is None else in_solid(solid, 0.0, forecast)
     broken = ~jnp.isfinite(jnp.asarray(forecast)).reshape(*np.shape(forecast)[:2], -1).all(axis=2)
     return jnp.where(broken.any(axis=1), broken.argmax(axis=1) + 1, 0)
 
@@ -95,18 +123,22 @@ def prepare(
     noise: PyTree = None,
     devices: Sequence[jax.Device] | None = None,
     perturbations: ArrayLike | None = None,
+    symmetries: bool | Symmetries | Mapping[str, Any] = False,
 ) -> Rollout:
     """Checks the arguments of `stream`, and reads the history."""
-    if not isinstance(history, Trajectory):
-        raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
-    require_forecasts(sim)
-    sim = sim.bind(history)
+    sim = _bound(sim, history)
+    symmetries = parse(bool | Symmetries, symmetries, "symmetries")  # type: ignore[arg-type]
+    if symmetries and noise is not None:
+        raise InputError("members that sample symmetries draw their own noise; give either noise or symmetries")
     if members is None:
         members = 1 if noise is None else nearest_family(sim).count_members(noise)
     _require_count("steps", steps)
     _require_count("members", members)
-    if members > 1 and not sim.is_probabilistic and perturbations is None:
-        raise InputError(f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble")
+    if members > 1 and not sim.is_probabilistic and perturbations is None and not symmetries:
+        raise InputError(
+            f"a deterministic simulator has one member, not {members}; retrofit it to get an ensemble, "
+            "or give it a perturbation or symmetries to sample"
+        )
     if noise is not None:
         _check_noise(sim, noise, members, count_calls(sim, steps), has_key=key is not None)
     observation = observe(sim, history, sim.history_length)
@@ -115,9 +147,44 @@ def prepare(
     if perturbations is not None:
         members = _count_perturbations(sim, np.shape(perturbations), observation.fields.shape[1:])
     key = jax.random.key(0) if key is None else key
-    return Rollout(
-        sim, observation, int(members), key, noise, perturbations, None if devices is None else tuple(devices)
-    )
+    sampling = make_sampling(sim, history, observation.conditions, symmetries) if symmetries else None
+    devices = None if devices is None else tuple(devices)
+    return Rollout(sim, observation, int(members), key, noise, perturbations, devices, sampling)
+
+
+def _bound(sim: Simulator, history: Trajectory) -> Simulator:
+    if not isinstance(history, Trajectory):
+        raise TypeError(f"history must be a Trajectory, not {type(history).__name__}; wrap it: Trajectory(array, ...)")
+    require_forecasts(sim)
+    return sim.bind(history)
+
+
+def _draw(
+    sim: Simulator,
+    history: Trajectory,
+    members: int | None,
+    key: Array | None,
+    amplitude: float,
+    climate: Sequence[Trajectory] | None,
+) -> Float[Array, "member *space channel"] | None:
+    if not 0 <= amplitude < math.inf:
+        raise InputError(f"perturbation must be a finite number of at least 0; got {amplitude}")
+    if not amplitude:
+        return None
+    sim, members = _bound(sim, history), 1 if members is None else members
+    _require_count("members", members)
+    if is_traced(key):
+        raise InputError(
+            "perturbations are read from the climate's frames, which cannot be done under a transformation"
+        )
+    if not (climate := history.dataset.split("train") if climate is None else climate):
+        raise InputError(
+            f"{history.source} has no train split to draw perturbations from; pass trajectories as climate="
+        )
+    climate = list(climate)
+    require_one_grid([sim.binding.regrid(each) for each in (history, *climate)])
+    key = jax.random.key(0) if key is None else key
+    return draw_perturbations(sim.binding, Spans(climate, 1), members, amplitude, key)
 
 
 def require_forecasts(sim: Simulator) -> None:

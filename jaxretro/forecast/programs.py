@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,18 @@ import numpy as np
 from einops import rearrange
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from jaxretro._util.compilation import JitWithOptions
 from jaxretro._util.devices import default_device, tracing_for
 from jaxretro._util.memory import Program, bytes_per_device
 from jaxretro.core.family import nearest_family
 from jaxretro.core.members import MEMBERS, for_each_member, join_chunks, largest_divisor, map_members
-from jaxretro.core.observation import Observation
+from jaxretro.core.observation import Observation, holding_solid, masked
 from jaxretro.core.purity import purely, require_shape
 from jaxretro.core.simulator import Simulator
 from jaxretro.forecast.hoisting import hoisted
+from jaxretro.forecast.sampling import Sampling, advance_sampled
 from jaxretro.layers.chunks import map_frames
 from jaxretro.layers.precision import cast_kernels, takes_kernels
 
@@ -37,6 +38,7 @@ class Rollout:
     noise: PyTree = None
     perturbations: Float[ArrayLike, "member *space channel"] | None = None
     devices: Sequence[jax.Device] | None = None
+    sampling: Sampling | None = None
 
     @cached_property
     def used_devices(self) -> Sequence[jax.Device]:
@@ -47,13 +49,13 @@ class Rollout:
 
     def whole(self, steps: int) -> Float[Array, "member steps *space channel"]:
         with tracing_for(self.used_devices[0]):
-            return _whole(self._placed(), self.history, self.key, self.noise, self.members, steps, self._mesh)
+            return _whole(self._placed(), *self._starting, self.key, self.noise, steps, self._mesh)
 
     def chunks(self, steps: int, chunk: int) -> Iterator[Float[Array, "member frame *space channel"]]:
         """`chunk` frames hold whole network calls."""
-        sim, (start, argument) = self._placed(), self._starting
+        sim = self._placed()
         with tracing_for(self.used_devices[0]):
-            context, state = start(sim, self.history, argument)
+            context, state = _start(sim, *self._starting)
         context, state = jax.device_put((context, state), (self._sharding, self.member_sharding))
         for done in range(0, steps, chunk):
             with tracing_for(self.used_devices[0]):
@@ -64,14 +66,14 @@ class Rollout:
     def trace_whole(self, steps: int) -> list[Program]:
         sim = _shapes(self.sim, self._sharding)
         with tracing_for(self.used_devices[0]):
-            traced = _whole.trace(sim, self.history, self.key, self.noise, self.members, steps, self._mesh)
-        return [Program(traced, bytes_per_device((sim, self.history, self.noise)))]
+            traced = _whole.trace(sim, *self._starting, self.key, self.noise, steps, self._mesh)
+        return [Program(traced, bytes_per_device((sim, self.history, self.noise, self.perturbations)))]
 
     def trace_chunk(self, frames: int) -> list[Program]:
         """The start, and one chunk."""
-        sim, (start, argument) = _shapes(self.sim, self._sharding), self._starting
+        sim = _shapes(self.sim, self._sharding)
         with tracing_for(self.used_devices[0]):
-            starting = start.trace(sim, self.history, argument)
+            starting = _start.trace(sim, *self._starting)
             context, state = map(_shapes, starting.out_info, (self._sharding, self.member_sharding))
             traced = _continue.trace(sim, context, state, *self._rest(0, frames))
         return [
@@ -80,12 +82,12 @@ class Rollout:
         ]
 
     @property
-    def _starting(self) -> tuple[Any, Any]:
-        return (_start, self.members) if self.perturbations is None else (_start_apart, self.perturbations)
+    def _starting(self) -> tuple[Any, ...]:
+        return self.history, self.perturbations, self.sampling, self.members
 
     def _rest(self, done: int, frames: int) -> tuple[Any, ...]:
         first_call = np.int32(done // self.sim.frames_per_call)
-        return self.key, self.noise, first_call, frames, self._mesh, self.perturbations is not None
+        return self.key, self.noise, first_call, frames, self._mesh
 
     @property
     def _mesh(self) -> Any:
@@ -131,57 +133,85 @@ def _shapes(tree: PyTree, sharding: Sharding | None) -> PyTree:
     return jax.tree.map(shape, tree)
 
 
+class _Shared(NamedTuple):
+    """What all members share. Where they have different histories, that is not the context."""
+
+    context: PyTree
+    solid: Bool[Array, "*space"] | None
+    sampling: Sampling | None = None
+
+
+class _Apart(NamedTuple):
+    """The state of members that each have a context of their own."""
+
+    context: PyTree
+    state: PyTree
+
+
 @partial(JitWithOptions, static_argnames=("members", "steps", "mesh"))
 def _whole(
-    sim: Simulator, history: Observation, key: Array, noise: PyTree, members: int, steps: int, mesh: Mesh | None
+    sim: Simulator,
+    history: Observation,
+    perturbations: Array | None,
+    sampling: Sampling | None,
+    members: int,
+    key: Array,
+    noise: PyTree,
+    steps: int,
+    mesh: Mesh | None,
 ) -> Array:
-    return _continue(sim, *_start(sim, history, members), key, noise, 0, steps, mesh)[1]
+    return _continue(sim, *_start(sim, history, perturbations, sampling, members), key, noise, 0, steps, mesh)[1]
 
 
 @partial(JitWithOptions, static_argnames="members")
-def _start(sim: Simulator, history: Observation, members: int) -> tuple[PyTree, PyTree]:
-    context, state = purely(sim, "encode")(history)
-    return context, for_each_member(state, members)
+def _start(
+    sim: Simulator, history: Observation, perturbations: Array | None, sampling: Sampling | None, members: int
+) -> tuple[_Shared, PyTree]:
+    def perturbed(perturbation: Array) -> Array:
+        fields = sim.binding.denormalise(sim.binding.normalise(history.fields) + perturbation[None])
+        return sim.binding.filled(fields, history.solid)
+
+    def encoded(fields: Array, members: int) -> tuple[PyTree, PyTree]:
+        context, state = purely(sim, "encode")(history._replace(fields=fields))
+        return context, for_each_member(state, members)
+
+    shared = _Shared(None, history.solid, sampling)
+    if sampling is not None and perturbations is not None:
+        return shared, jax.vmap(perturbed)(perturbations)
+    if sampling is not None:
+        return shared, for_each_member(history.fields, members)
+    if perturbations is not None:
+        return shared, jax.lax.map(lambda each: _Apart(*encoded(perturbed(each), 1)), perturbations)
+    context, state = encoded(history.fields, members)
+    return shared._replace(context=context), state
 
 
-@JitWithOptions
-def _start_apart(sim: Simulator, history: Observation, perturbations: Array) -> tuple[None, PyTree]:
-    """Members with different histories share no context, so each keeps its own in its state."""
-    normalised = sim.binding.normalise(history.fields)
-
-    def start(perturbation: Array) -> PyTree:
-        return _start(sim, history._replace(fields=sim.binding.denormalise(normalised + perturbation[None])), 1)
-
-    return None, jax.lax.map(start, perturbations)
-
-
-@partial(JitWithOptions, static_argnames=("steps", "mesh", "apart"))
+@partial(JitWithOptions, static_argnames=("steps", "mesh"))
 def _continue(
     sim: Simulator,
-    context: PyTree,
+    shared: _Shared,
     state: PyTree,
     key: Array,
     noise: PyTree,
     first_call: Int[Array, ""],
     steps: int,
     mesh: Mesh | None,
-    apart: bool = False,
 ) -> tuple[PyTree, Float[Array, "member steps *space channel"]]:
     member_chunk = sim.limits.member_chunk if noise is None else None
 
-    def on_a_device(shared: PyTree, state: PyTree) -> tuple[PyTree, Array]:
-        sim, context, key, noise, first_call = shared
+    def on_a_device(arguments: PyTree, state: PyTree) -> tuple[PyTree, Array]:
+        sim, shared, key, noise, first_call = arguments
 
         def together(members: int, state: PyTree) -> tuple[PyTree, Array]:
-            return _advance(sim, context, key, noise, first_call, steps, members, state)
+            return _advance(sim, shared, key, noise, first_call, steps, members, state)
 
-        def alone(member: tuple[PyTree, PyTree]) -> tuple[PyTree, Array]:
-            context, state = member
-            state, frames = _advance(sim, context, key, noise, first_call, steps, 1, state)
-            return (context, state), frames[0]
+        def alone(member: _Apart) -> tuple[_Apart, Array]:
+            own = shared._replace(context=member.context)
+            state, frames = _advance(sim, own, key, noise, first_call, steps, 1, member.state)
+            return member._replace(state=state), frames[0]
 
         # In turn: under `vmap`, every bound on memory inside would be multiplied by the members.
-        advance = (lambda _, own: jax.lax.map(alone, own)) if apart else together
+        advance = (lambda _, own: jax.lax.map(alone, own)) if isinstance(state, _Apart) else together
         return join_chunks(map_members(advance, len(jax.tree.leaves(state)[0]), state, member_chunk))
 
     if mesh is not None:
@@ -189,12 +219,12 @@ def _continue(
         on_a_device = jax.shard_map(
             on_a_device, mesh=mesh, in_specs=(P(), P(MEMBERS)), out_specs=P(MEMBERS), check_vma=False
         )
-    return on_a_device((cast_kernels(sim), context, key, noise, first_call), state)
+    return on_a_device((cast_kernels(sim), shared, key, noise, first_call), state)
 
 
 def _advance(
     sim: Simulator,
-    context: PyTree,
+    shared: _Shared,
     key: Array,
     noise: PyTree,
     first_call: Array,
@@ -202,13 +232,17 @@ def _advance(
     members: int,
     state: PyTree,
 ) -> tuple[PyTree, Array]:
+    context, solid, sampling = shared
+
     def advance(state: PyTree, call: Array) -> tuple[PyTree, Array]:
+        if sampling is not None:
+            return advance_sampled(sim, sampling, jax.random.fold_in(key, call), members, state)
         draws = sim.draw_noise(jax.random.fold_in(key, call), members)
         if noise is not None:
             draws = nearest_family(sim).replace_draws(sim, draws, jax.tree.map(lambda given: given[call], noise))
-        state, frames = purely(sim, "advance")(context, state, draws)
+        new, frames = purely(sim, "advance")(context, state, draws)
         require_shape(frames, (members, sim.frames_per_call, ...), "advance must give (member, frame, ...)")
-        return state, frames
+        return holding_solid(sim, solid, state, new), frames
 
     calls = first_call + jnp.arange(count_calls(sim, steps))
     turn = hoisted(advance, state, calls[0]) if takes_kernels(sim.precision) else advance
@@ -217,6 +251,6 @@ def _advance(
     # The loop never reads decoded frames, so the last call's surplus is cut before it costs a decoding.
     latents = rearrange(latents, "call member frame ... -> member (call frame) ...")[:, :steps]
     latents = rearrange(latents, "member frame ... -> (member frame) ...")
-    frames = map_frames(partial(purely(sim, "decode"), context), latents, sim.limits)
+    frames = latents if sampling else map_frames(partial(purely(sim, "decode"), context), latents, sim.limits)
     require_shape(frames, (len(latents), ..., len(sim.names)), "decode must give (frame, *space, channel)")
-    return state, rearrange(frames, "(member frame) ... -> member frame ...", member=members)
+    return state, rearrange(masked(solid, frames), "(member frame) ... -> member frame ...", member=members)

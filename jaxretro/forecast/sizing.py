@@ -35,7 +35,7 @@ def fitted(
 ) -> tuple[Rollout, int]:
     """The forecast with limits that fit, and the frames in each of its chunks. One like it is planned only once."""
     arrays, tree = jax.tree.flatten(
-        (forecast.sim, forecast.history, forecast.key, forecast.noise, forecast.perturbations)
+        (forecast.sim, forecast.history, forecast.key, forecast.noise, forecast.perturbations, forecast.sampling)
     )
     if is_traced(arrays):
         settings = _choices(forecast, steps, streamed, chunk)[0].settings

@@ -28,6 +28,7 @@ class TrainConfig:
     members: Annotated[int, Field(ge=1, le=MOST_MEMBERS)] | None = None
     seed: Seed = 0
     objective: Literal["crps", "mae", "mse", "vmse"] | None = None
+    weighting: Literal["size", "equal"] | None = None
     precision: Precision | Literal["auto"] = "auto"
 
     unroll: PositiveInt = 1

@@ -37,6 +37,8 @@ def checksum_data(data: Sequence[Trajectory], left_out: Sequence[Place]) -> tupl
         for trajectory in data:
             yield from _description(trajectory)
         for number, blocks in _chosen_blocks(data).items():
+            if data[number].has_solid:
+                yield np.asarray(data[number].solid)
             if (constants := data[number].constant_fields) is not None:
                 yield np.asarray(constants)
             for block in blocks:

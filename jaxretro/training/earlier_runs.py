@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxretro._util.settings import unparse
 from jaxretro.core.binding import Binding
+from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import checksum
 from jaxretro.training.config import TrainConfig
@@ -15,7 +16,10 @@ from jaxretro.training.config import TrainConfig
 
 def with_later_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """At the values that give what a run did before each setting existed."""
-    return unparse(TrainConfig(augment="none")) | dict(record)
+    complete = unparse(TrainConfig(augment="none", weighting="equal")) | dict(record)
+    if isinstance(complete["augment"], Mapping):
+        complete["augment"] = unparse(Symmetries()) | dict(complete["augment"])
+    return complete
 
 
 def with_interval(stored: Binding, start: Binding) -> Binding:

@@ -21,7 +21,6 @@ from jaxretro.checkpoint import saved_steps
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import with_arrays
-from jaxretro.data.augmentation import Augment
 from jaxretro.training.auto_precision import choose_precision
 from jaxretro.training.batches import batches
 from jaxretro.training.config import TrainConfig, as_config
@@ -86,8 +85,11 @@ def _for_folder(config: TrainConfig, out: Path | None) -> TrainConfig:
     if out is None:
         if config.tensorboard or config.wandb or config.cache is True:
             raise InputError("tensorboard, wandb and cache=true write into the run folder; name one with out=")
-    elif config.augment is None and saved_steps(out) and (record := read_record(out)):
-        return dataclasses.replace(config, augment=parse(Augment, record["augment"], out))  # type: ignore[arg-type]
+    elif saved_steps(out) and (record := read_record(out)):
+        stored = parse(TrainConfig, {key: record[key] for key in ("augment", "weighting")}, out)
+        return dataclasses.replace(
+            config, augment=config.augment or stored.augment, weighting=config.weighting or stored.weighting
+        )
     return config
 
 
@@ -125,6 +127,7 @@ def _train(plan: TrainingPlan, folder: RunFolder | None) -> Simulator:
         *(config.objective, sim.precision, len(plan.windows), config.batch, config.members),
         describe_mesh(plan.mesh, config.fsdp),
     )
+    log.info("Augmentation: %s", plan.windows.augmentations)
     if config.unroll > 1:
         log.info("From step %d on, each window is unrolled over %d calls", config.single_steps + 1, config.unroll)
     state = _run(plan, trainer, state, ledger, range(done + 1, config.steps + 1))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
 
+from jaxretro.core.family import is_built_in
 from jaxretro.core.members import MEMBERS, join_chunks, map_members, member_shards
 from jaxretro.core.prediction import Prediction
 from jaxretro.core.purity import purely, require_shape
@@ -68,6 +69,16 @@ def _mean(weighted: Frames, weights: Float[Array, "..."], factor: float) -> Floa
     return factor * weighted.reshape(len(weighted), -1).sum(axis=1) / jnp.where(total > 0, total, 1)
 
 
+def _with_cell_weights(
+    sim: Simulator, prediction: Prediction, cells: Float[Array, "batch *space"] | None
+) -> Prediction:
+    """Where the loss is taken on the data's grid. Latents have no cells."""
+    on_grid = sim.encoder is None and (is_built_in(sim) or type(sim).to_latent is Simulator.to_latent)
+    if cells is None or not on_grid or prediction.target.shape[2:-1] != cells.shape[1:]:
+        return prediction
+    return prediction._replace(weights=prediction.weights * cells[:, None, ..., None])
+
+
 @dataclass(frozen=True)
 class WindowLoss:
     """The loss of each window in a batch. All of a window's randomness comes from its own key."""
@@ -95,6 +106,7 @@ class WindowLoss:
         forecast = join_chunks(chunks.forecast)
         forecast = jax.lax.all_gather(forecast, MEMBERS, tiled=True) if member_shards() > 1 else forecast
         prediction = Prediction(forecast, *(shared[0] for shared in chunks[1:]))
+        prediction = _with_cell_weights(sim, prediction, window.weights)
         loss = score(self.objective, prediction, self.fairness)
         if self.spectral:
             loss += self.spectral * spectral_score(prediction, window.periodic, self.fairness)

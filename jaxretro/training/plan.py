@@ -49,7 +49,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """`sim` is adapted to the data, and `config` has its members, objective and augmentation filled in.
+    """`sim` is adapted to the data, and `config` has its members, objective, weighting and augmentation filled in.
 
     `held_out` is of the last stage's kind throughout, so that a run's validation losses can be compared.
     """
@@ -112,7 +112,7 @@ class TrainingPlan:
         def shapes(batch: Batch) -> Batch:
             if may_cache and self.wants_cache:
                 latents = jax.eval_shape(window_latents, self.sim, batch.window)
-                batch = dataclasses.replace(batch, window=Encoded(latents, *batch.window[1:]))
+                batch = dataclasses.replace(batch, window=Encoded(latents, *batch.window[1:3]))
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.config.batch, *x.shape[1:]), x.dtype), batch)
 
         return [shapes(windows.stack([group.indices.start])) for _, windows in self.stages for group in windows.groups]
@@ -158,10 +158,11 @@ def make_plan(
         copies=config.copies if adapted.encoder else None,
         max_stride=config.max_stride,
         balance=config.balance,
+        by_size=config.weighting == "size",
     )
     if strides := {group.sim.time_stride for group in windows.groups} - {adapted.time_stride}:
         log.info("For steps of %.4g, data is taken at a time stride of %s", adapted.binding.step, listing(strides))
-    held_out = None if validation is None else TrainingWindows(adapted, validation)
+    held_out = None if validation is None else TrainingWindows(adapted, validation, by_size=windows.by_size)
     stages = [Stage(range(config.single_steps), windows)] if config.single_steps else []
     if config.unroll > 1:
         require_known_weights(adapted)
@@ -219,4 +220,5 @@ def _resolve(config: TrainConfig, sim: Simulator) -> TrainConfig:
         raise InputError(f"{kind}, so it cannot be unrolled; leave unroll out")
     own = {key: value for key, value in unparse(sim.limits).items() if value != getattr(Limits(), key)}
     config = dataclasses.replace(config, **{key: own[key] for key in own if getattr(config, key) is None})
-    return dataclasses.replace(config, members=members, objective=objective, augment=config.augment or "symmetries")  # type: ignore[arg-type]
+    config = dataclasses.replace(config, augment=config.augment or "symmetries", weighting=config.weighting or "size")
+    return dataclasses.replace(config, members=members, objective=objective)  # type: ignore[arg-type]

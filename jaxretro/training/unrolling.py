@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Key, PyTree
 from jaxretro._util.devices import on_cpu
 from jaxretro._util.errors import InputError
 from jaxretro.core.family import nearest_family
-from jaxretro.core.observation import Observation
+from jaxretro.core.observation import Observation, holding_solid
 from jaxretro.core.prediction import Prediction, predict_with
 from jaxretro.core.purity import purely
 from jaxretro.core.simulator import Simulator
@@ -33,14 +33,15 @@ def require_known_weights(sim: Simulator) -> None:
 
 
 def _forecast(
-    sim: Simulator, context: PyTree, states: PyTree, key: Key[Array, ""], members: int, calls: int
+    sim: Simulator, context: PyTree, states: PyTree, key: Key[Array, ""], solid: Array | None, members: int, calls: int
 ) -> Float[Array, "member time *latent"]:
     # On a CPU, gradients of convolutions are 30 times slower in a loop.
     inlined = on_cpu() and nearest_family(sim).convolves
 
     @partial(jax.checkpoint, prevent_cse=inlined)  # the gradient keeps each call's state, not its activations
     def advance(states: PyTree, call: Array) -> tuple[PyTree, Array]:
-        return purely(sim, "advance")(context, states, sim.draw_noise(jax.random.fold_in(key, call), members))
+        new, frames = purely(sim, "advance")(context, states, sim.draw_noise(jax.random.fold_in(key, call), members))
+        return holding_solid(sim, solid, states, new), frames
 
     _, frames = jax.lax.scan(advance, states, jnp.arange(calls), unroll=inlined)
     return rearrange(frames, "call member frame ... -> member (call frame) ...")

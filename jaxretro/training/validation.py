@@ -70,7 +70,10 @@ def _rollout_scores(plan: TrainingPlan, sim: Simulator, memory_gb: float | None)
         trajectory, start = trajectory[frames.start : frames.stop], bound.binding.span(bound.history_length)
         steps = min(config.rollout_steps, (len(trajectory) - start) // bound.time_stride)
         forecast = rollout(bound, trajectory[:start], steps, members=members, key=key, memory_gb=memory_gb)
-        scores.append(_means(forecast, bound.targets(trajectory, start, steps), bound.binding))
+        truth, solid = bound.targets(trajectory, start, steps), bound.binding.regrid(trajectory).solid
+        if solid is not None:
+            forecast, truth = forecast[:, :, ~solid], truth[:, ~solid]
+        scores.append(_means(forecast, truth, bound.binding))
     names = ("rollout_crps", "rollout_vrmse", "rollout_ssr")[: 2 + (members > 1)]
     return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=False))
 

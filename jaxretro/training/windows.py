@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxretro._util.errors import InputError
 from jaxretro.core.binding import Binding
+from jaxretro.core.cells import cell_weights, cell_widths
 from jaxretro.core.observation import Encoded, Observation, checked_conditions
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.trajectory import Boundary, Trajectory
-from jaxretro.data.augmentation import Augment, Augmentation, augmentation_for
+from jaxretro.data.augmentation import Augment, Augmentation, augmentation_for, describe_symmetries
 from jaxretro.training.latents import LatentCache
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ class _Kind(NamedTuple):
     dataset: str | None
     grid: tuple[int, ...]
     conditions: object
+    has_solid: bool
+    is_uneven: bool
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Group:
     indices: range
     #: How often it is drawn, relative to the others.
     weight: float
+    #: Whether its cells differ in size.
+    is_uneven: bool
 
 
 class TrainingWindows:
@@ -74,6 +80,7 @@ class TrainingWindows:
         copies: how many fixed augmentations of each trajectory stand in for it, so that their latents can be cached.
         max_stride: a window's frames are up to this many of the simulator's steps apart.
         balance: whether each dataset is drawn equally often, rather than each window.
+        by_size: whether the loss weighs cells by their size.
     """
 
     def __init__(
@@ -85,8 +92,12 @@ class TrainingWindows:
         copies: int | None = None,
         max_stride: int = 1,
         balance: bool = False,
+        by_size: bool = True,
     ) -> None:
-        self.sim, self.max_stride, self.calls = sim, max_stride, 1
+        self.sim, self.max_stride, self.calls, self.by_size = sim, max_stride, 1, by_size
+        described = {(each.dataset, each.boundaries): each for each in data}.values()
+        #: In words, for the log.
+        self.augmentations = "; ".join(dict.fromkeys(describe_symmetries(each, augment) for each in described))
         if sim.window_length > 1 and (broken := [each for each in data if each.gaps()]):
             log.warning(
                 "Leaving out the windows that cross a gap in time, in %d trajectories. In %s, %s",
@@ -132,7 +143,10 @@ class TrainingWindows:
         conditions = jax.tree.map(lambda *leaves: np.stack(leaves), *map(group.sim.conditions, windows))
         periodic: Any = np.array([_periodic_axes(window) for window in windows])
         if self.cache is None:
-            window = Observation(_read(group.sim, windows), conditions, periodic)
+            solid: Any = np.stack([window.solid for window in windows]) if windows[0].has_solid else None
+            is_weighted = solid is not None or (group.is_uneven and self.by_size)
+            weights: Any = np.stack([_weights(window, self.by_size) for window in windows]) if is_weighted else None
+            window = Observation(_read(group.sim, windows), conditions, periodic, solid, weights)
         else:
             latents: Any = np.stack([self.cache.read(trajectory)[frames] for trajectory, frames in chosen])
             window = Encoded(latents, conditions, periodic)
@@ -163,7 +177,8 @@ def _by_kind(
         structure = jax.tree.structure(checked_conditions(own, trajectory, own.window_length))
         augmentation, trajectory = augmentation_for(augment, trajectory), own.binding.regrid(trajectory)
         dataset = trajectory.dataset.name if balance else None
-        members[_Kind(own, augmentation, dataset, trajectory.grid, structure)].append(trajectory)
+        cells = trajectory.has_solid, any(widths is not None for widths in cell_widths(trajectory))
+        members[_Kind(own, augmentation, dataset, trajectory.grid, structure, *cells)].append(trajectory)
     return members
 
 
@@ -184,8 +199,8 @@ def _grouped(kinds: Mapping[_Kind, list[Trajectory]], calls: int) -> list[Group]
         totals[kind.dataset] += len(each)
     stops = itertools.accumulate(map(len, spans.values()))
     return [
-        Group(own, each, augmentation, range(stop - len(each), stop), len(each) / totals[dataset])
-        for ((own, augmentation, dataset, *_), each), stop in zip(spans.items(), stops, strict=True)
+        Group(own, each, augmentation, range(stop - len(each), stop), len(each) / totals[dataset], is_uneven)
+        for ((own, augmentation, dataset, *_, is_uneven), each), stop in zip(spans.items(), stops, strict=True)
     ]
 
 
@@ -193,11 +208,15 @@ def _periodic_axes(trajectory: Trajectory) -> list[bool]:
     return [set(ends) == {Boundary.PERIODIC} for ends in trajectory.boundaries or [()] * len(trajectory.grid)]
 
 
+def _weights(window: Trajectory, by_size: bool) -> Float[np.ndarray, "*space"]:
+    return np.ones(window.grid, np.float32) if (weights := cell_weights(window, by_size)) is None else weights
+
+
 def _read(sim: Simulator, windows: Sequence[Trajectory]) -> Any:
     """Where the data has just our channels, frames go straight from the file into the batch."""
     fields = np.empty((len(windows), *windows[0].shape[:-1], len(sim.names)), np.float32)
     for row, window in zip(fields, windows, strict=True):
-        if window.names == sim.names:
+        if window.names == sim.names and not window.has_solid:
             window.read_into(row)
         else:
             row[...] = sim.binding.select(window)

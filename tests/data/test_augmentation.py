@@ -7,9 +7,11 @@ from helpers import DATA, Extrapolator, seeded
 
 from jaxretro import InputError, Trajectory, open_well
 from jaxretro.core.scales import compute_statistics, training_statistics
+from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Origin
-from jaxretro.data.augmentation import Symmetries, augmentation_for
+from jaxretro.data.augmentation import augmentation_for, describe_symmetries
 from jaxretro.data.symmetry import Symmetry
+from jaxretro.data.symmetry_check import contradictions
 from jaxretro.training.batches import batches
 from jaxretro.training.windows import TrainingWindows
 
@@ -76,6 +78,75 @@ def test_unknown_data_gets_none_and_impossible_choices_are_refused():
     assert augmentation_for("symmetries", namesake).is_trivial
     with pytest.raises(InputError, match="cannot turn velocity_x"):
         augmentation_for("upstream", namesake)
+
+
+def stirred(stream, **declared):
+    """The flow of a stream function on (x, z), under a solver's names."""
+
+    def along(field, axis):
+        return np.roll(field, -1, axis) - np.roll(field, 1, axis)
+
+    u, w = along(stream, 2), -along(stream, 1)
+    return Trajectory(
+        np.stack([u, along(w, 1) - along(u, 2), w], axis=-1),
+        names=["u", "vorticity", "w"],
+        boundaries="periodic",
+        coordinates=dict(zip("xz", map(np.arange, stream.shape[1:]), strict=True)),
+        dataset=Origin("mine", symmetries=Symmetries(**declared)),
+    )
+
+
+PARITIES = {"pseudoscalars": ["vorticity"], "vectors": [["u", "w"]]}
+
+
+def test_declared_vectors_and_pseudoscalars_turn_as_a_flow_does():
+    stream = seeded("stream", 2, 6, 6)
+    flow = stirred(stream, flips="all", swaps="equal", **PARITIES)
+    orientations = augmentation_for("symmetries", flow).orientations
+    assert len(orientations) == 8
+    for each in orientations:
+        image = np.flip(stream.transpose(0, *np.add(each.order, 1)), 1 + np.flatnonzero(each.flips))
+        mirrors = sum(each.flips) + each.order[0]
+        np.testing.assert_allclose(each(flow).fields, stirred((-1) ** mirrors * image).fields, atol=1e-5)
+
+
+def test_rolls_keep_to_a_period_on_any_grid_and_are_described():
+    flow = stirred(seeded("stream", 2, 6, 12), rolls="all", periods={"z": 3}, flips=["x"], **PARITIES)
+    group, rng = augmentation_for("symmetries", flow), np.random.default_rng(0)
+    for grid, along_z in [((6, 12), {0, 3, 6, 9}), ((6, 6), {0, 3})]:
+        rolls = np.array([group.draw(flow.resized(grid), rng).rolls for _ in range(100)])
+        assert (set(rolls[:, 0]), set(rolls[:, 1])) == (set(range(6)), along_z)
+    assert describe_symmetries(flow) == "rolls along x, z (by 3 cells); flips of x; mirrors negate vorticity"
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"flips": ["x"]}, r"`vectors: \[\[u, w\]\]`"),
+        ({"flips": ["x"], "vectors": []}, r"`pseudoscalars: \[vorticity\]`"),
+        ({"flips": ["y"]}, "cannot flip y"),
+        ({"flips": ["x"], "pseudoscalars": ["omega"]}, "name omega"),
+        ({"flips": ["x"], "vectors": [["u"]]}, "one component for each of x, z"),
+        ({"rolls": "all", "periods": {"z": 4}}, "must divide"),
+    ],
+)
+def test_a_declaration_that_is_unclear_or_impossible_is_refused(declared, message):
+    with pytest.raises(InputError, match=message):
+        augmentation_for("symmetries", stirred(seeded("stream", 2, 6, 6), **declared))
+
+
+@pytest.mark.parametrize("runs", [1, 12])
+def test_statistics_contradict_only_the_false_symmetries(runs):
+    shear = 8 * np.cos(2 * np.pi * (np.arange(16) + 0.5) / 8)
+    streams = seeded("stream", runs, 96 // runs, 16, 16) + shear
+
+    def found(**declared):
+        return list(contradictions([stirred(stream, **declared) for stream in streams]))
+
+    assert found(rolls="all", periods={"z": 8}, flips=["x"], vectors=[], pseudoscalars=[]) == []
+    assert {line.split(" by ")[0][-11:] for line in found(rolls="all")} == {"a roll of z"}
+    (line,) = found(flips=["x"], **PARITIES)
+    assert "a flip of x, which changes the statistics of u, vorticity." in line
 
 
 def test_a_batch_has_one_shape_and_each_sample_its_own_draw_on_any_host():

@@ -1,6 +1,7 @@
 # Upstream's f32c16 autoencoder, with its sample count, fields and scales. Its optimiser is PSGD; the rate here is a
 # usual one for AdamW, and has not been tuned at this size.
 extends: [parts/lola, parts/lola_augmentation]
+weighting: equal
 data: ???
 family: lola_autoencoder
 model:

@@ -1,5 +1,6 @@
 # Tables 3 and 4.
 extends: [parts/lola, parts/lola_model, parts/lola_augmentation]
+weighting: equal
 data: ???
 steps: 262144
 batch: 256
