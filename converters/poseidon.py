@@ -21,7 +21,7 @@ from jaxretro.converters.walrus_run import read_weights
 from jaxretro.converters.walrus_trainer import network_of
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.scales import standardising_binding
-from jaxretro.data.well import open_well
+from jaxretro.data.dataset import open_data
 from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def _convert_wrapped(
 
 
 def _standardised(names: Sequence[str], data: Path) -> Binding:
-    train = open_well(data, "train")
+    train = open_data(data, "train")
     constants = [name for name in names if name in train.constant_names]
     varying = [name for name in names if name not in constants]
     if list(names) != varying + constants:

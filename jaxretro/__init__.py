@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from jaxretro.core.scales import standardising_binding as standardising_binding
     from jaxretro.core.simulator import Simulator as Simulator
     from jaxretro.core.trajectory import Trajectory as Trajectory
+    from jaxretro.data.dataset import open_data as open_data
+    from jaxretro.data.dataset import open_well as open_well
     from jaxretro.data.own import write_well as write_well
-    from jaxretro.data.well import open_well as open_well
     from jaxretro.evaluation.scoring import evaluate as evaluate
     from jaxretro.forecast.ensembles import first_nonfinite as first_nonfinite
     from jaxretro.forecast.ensembles import rollout as rollout
@@ -47,7 +48,8 @@ _MODULES = {
     "fair_crps": "scores.crps",
     "first_nonfinite": "forecast.ensembles",
     "load": "checkpoint",
-    "open_well": "data.well",
+    "open_data": "data.dataset",
+    "open_well": "data.dataset",
     "retrofit": "layers.modulation",
     "rollout": "forecast.ensembles",
     "save": "checkpoint",

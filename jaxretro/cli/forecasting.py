@@ -52,7 +52,7 @@ def rollout(
     """Write an ensemble forecast that xarray opens."""
     from jaxretro._util.compilation import cache_compilations
     from jaxretro.checkpoint import load_on_host
-    from jaxretro.data.well import open_preferring
+    from jaxretro.data.dataset import open_preferring
     from jaxretro.forecast.netcdf import estimate_forecast, require_writable, write_forecast
 
     if out := require_out(out, dry_run, "NetCDF file"):

@@ -11,8 +11,8 @@ from jaxretro._util.settings import read_yaml
 from jaxretro.core.scales import FILE
 from jaxretro.core.weights import describe_parameters
 from jaxretro.data.audit import audit
+from jaxretro.data.dataset import Dataset, find_splits, open_data, unused_folders
 from jaxretro.data.statistics import read_statistics
-from jaxretro.data.well import WellDataset, find_splits, open_well, unused_folders
 from jaxretro.training.run_folder import count_skipped, read_metrics, validation_losses
 
 _ALL = 10**6
@@ -30,7 +30,7 @@ def inspect_path(path: Path, with_audit: bool) -> Iterator[str]:
         return
     if path.suffix in (".pt", ".pth", ".bin", ".safetensors"):
         raise InputError(f"{path} holds PyTorch weights; they go through `jaxretro convert` first")
-    splits = {split: open_well(path, split) for split in find_splits(path)} or {"train": open_well(path)}
+    splits = {split: open_data(path, split) for split in find_splits(path)} or {"train": open_data(path)}
     for split, data in splits.items():
         yield from _describe_data(split, data)
     yield from (f"Left out, as it is no split: {folder}" for folder in unused_folders(path))
@@ -41,7 +41,7 @@ def inspect_path(path: Path, with_audit: bool) -> Iterator[str]:
         yield f"Audit: {count or 'no'} problem{'' if count == 1 else 's'} found"
 
 
-def _check_statistics(data: WellDataset) -> Iterator[str]:
+def _check_statistics(data: Dataset) -> Iterator[str]:
     if (path := data.origin.root / FILE).is_file():
         try:
             read_statistics(path, data.origin.fields)
@@ -78,7 +78,7 @@ def _describe_run(run: Path) -> Iterator[str]:
         yield "  Validation loss: {:.5g} at step {}; best {:.5g} at step {}".format(*losses[-1], *min(losses))
 
 
-def _describe_data(split: str, data: WellDataset) -> Iterator[str]:
+def _describe_data(split: str, data: Dataset) -> Iterator[str]:
     lengths = sorted({file.frames for file in data.files})
     frames = lengths[0] if len(lengths) == 1 else f"{lengths[0]} to {lengths[-1]}"
     yield f"{data.name}, {split}: {len(data)} trajectories of {frames} frames, in {len(data.files)} files"

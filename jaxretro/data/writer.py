@@ -13,8 +13,8 @@ from jaxtyping import ArrayLike, Float
 from jaxretro._util.files import Hdf5Target, require_space
 from jaxretro.core.scales import FILE, compute_statistics
 from jaxretro.core.trajectory import Boundaries
+from jaxretro.data.dataset import open_data
 from jaxretro.data.statistics import write_statistics
-from jaxretro.data.well import open_well
 
 _CONSTANT = {"sample_varying": False, "time_varying": False}
 
@@ -76,7 +76,7 @@ def chunk_path(dataset: Path, split: str, name: str, first: int) -> Path:
 
 
 def add_statistics(dataset: Path) -> None:
-    data = open_well(dataset, "train")
+    data = open_data(dataset, "train")
     write_statistics(dataset / FILE, data.fields + data.constant_fields, compute_statistics(data))
 
 

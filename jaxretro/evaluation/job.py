@@ -14,7 +14,7 @@ from jaxretro.checkpoint import load_on_host
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.tuning import Precision
-from jaxretro.data.well import open_preferring
+from jaxretro.data.dataset import open_preferring
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
@@ -48,7 +48,7 @@ def open_inputs(
     """
     paths = [dataset] if isinstance(dataset, Path) else list(dataset)
     datasets = [open_preferring(path, split, default="test") for path in paths]
-    files = [file.path.resolve() for dataset in datasets for file in dataset.files]
+    files = [file.resolve() for dataset in datasets for file in dataset.paths]
     if len(set(files)) < len(files):
         raise InputError("the same data is given twice, which would make the intervals too narrow")
     data = [trajectory for dataset in datasets for trajectory in dataset[:trajectories]]

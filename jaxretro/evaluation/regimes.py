@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from jaxretro.data.well import WellDataset
+from jaxretro.data.dataset import Dataset
 
 NO_REGIME = "all"
 
@@ -12,7 +12,7 @@ _SHARD = re.compile(r"(^|_?(chunk|part|shard)_?)\d+$")
 _VISCOELASTIC = re.compile(r"viscoelastic_instability_(?:v\d+_)?(?:(?P<chaotic>EIT|CAR)|AH|transto\w+)")
 
 
-def find_regimes(datasets: Sequence[WellDataset]) -> list[list[str]]:
+def find_regimes(datasets: Sequence[Dataset]) -> list[list[str]]:
     """For each trajectory of each dataset: the paper's viscoelastic regime, else its dataset or, if alone, its file."""
     folders = [dataset.origin.root.name for dataset in datasets]
     names = folders if len(set(folders)) == len(folders) else [str(dataset.origin.root) for dataset in datasets]

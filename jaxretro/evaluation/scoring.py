@@ -23,7 +23,7 @@ from jaxretro._util.progress import progress_bar
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.data.well import WellDataset, find_splits, open_well
+from jaxretro.data.dataset import Dataset, find_splits, open_data
 from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.film import Film, shoot
 from jaxretro.evaluation.forecasters import Forecaster, Team
@@ -108,7 +108,7 @@ def evaluate(
             settings takes them from there.
     """
     if regimes is None:
-        regimes = find_regimes([data])[0] if isinstance(data, WellDataset) else [NO_REGIME] * len(data)
+        regimes = find_regimes([data])[0] if isinstance(data, Dataset) else [NO_REGIME] * len(data)
     data, climate = list(data), training_data(data) if climate is None else climate
     pool = list(data if climate is None else climate)
     if len(regimes) != len(data):
@@ -166,7 +166,7 @@ def training_data(data: Sequence[Trajectory]) -> list[Trajectory] | None:
     if not all(root and "train" in find_splits(root) for root in roots):
         log.warning("The data has no train split, so climatology draws from the frames that are scored")
         return None
-    return [trajectory for root in roots if root for trajectory in open_well(root, "train")]
+    return [trajectory for root in roots if root for trajectory in open_data(root, "train")]
 
 
 def set_up(

@@ -21,7 +21,7 @@ from jaxretro.core.noise import DiffusionConfig, NoiseConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import shapes_of
-from jaxretro.data.well import find_splits, open_well
+from jaxretro.data.dataset import find_splits, open_data
 from jaxretro.layers.building import as_denoiser, blank, configure
 from jaxretro.layers.modulation import blank_branch, retrofit
 from jaxretro.training.config import TrainConfig, matched_finetuning
@@ -88,7 +88,7 @@ def _locate_data(values: dict[str, Any], given: dict[str, Any]) -> tuple[str, di
     if name is not None and name not in (names := shipped_names("datasets")):
         raise InputError(f"there is no dataset {name!r}; the choices are {listing(names, 99)}. For others, give data=")
     if data != "???" and "dataset" not in given:
-        return open_well(parse(Locations, data, "data")[0], "train").name, {}  # type: ignore[arg-type]
+        return open_data(parse(Locations, data, "data")[0], "train").name, {}  # type: ignore[arg-type]
     if name is None or "data" in given:
         return name or "", {}
     well, parts = _location({"well": "."} | values, "well"), shipped(f"datasets/{name}")["parts"]
@@ -123,8 +123,8 @@ def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
 
 def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajectory] | None]:
     """The trajectories of the train splits, and of the valid splits if there are any."""
-    data = [trajectory for path in datasets for trajectory in open_well(path, "train")]
-    validation = [each for path in datasets if "valid" in find_splits(path) for each in open_well(path, "valid")]
+    data = [trajectory for path in datasets for trajectory in open_data(path, "train")]
+    validation = [each for path in datasets if "valid" in find_splits(path) for each in open_data(path, "valid")]
     return data, validation or None
 
 

@@ -15,8 +15,8 @@ from jaxretro._util.files import require_free
 from jaxretro._util.settings import parse, read_yaml, unparse, write_yaml
 from jaxretro.core.noise import DiffusionConfig
 from jaxretro.core.simulator import Simulator
+from jaxretro.data.dataset import open_data
 from jaxretro.data.simulation import SimulationConfig, simulate
-from jaxretro.data.well import open_well
 from jaxretro.layers.building import as_denoiser
 from jaxretro.layers.modulation import retrofit
 from jaxretro.training.config import MEMORY_SETTINGS, TrainConfig, matched_finetuning
@@ -34,8 +34,8 @@ class Stages:
         if not dataset.exists():
             with timed(f"Simulating {dataset}"):
                 simulate(system, dataset, config)
-        self.data = open_well(dataset, "train")
-        self.validation = open_well(dataset, "valid") if validated else None
+        self.data = open_data(dataset, "train")
+        self.validation = open_data(dataset, "valid") if validated else None
 
     def from_scratch(
         self,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.core.simulator import Simulator
+from jaxretro.data.dataset import open_data
 from jaxretro.data.simulation import require_room
-from jaxretro.data.well import open_well
 from jaxretro.evaluation.scoring import evaluate
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.job import require_buildable
@@ -79,8 +79,8 @@ def _score(out: Path, cell: Cell, config: CellConfig, models: dict[str, Simulato
     with timed(f"Scoring {listing(models)} of {folder}"):
         evaluation = evaluate(
             models,
-            open_well(dataset, split),
-            climate=open_well(dataset, "train"),
+            open_data(dataset, split),
+            climate=open_data(dataset, "train"),
             members=scoring.members,
             start=scoring.start,
             seed=cell.seed,

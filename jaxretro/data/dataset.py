@@ -25,7 +25,7 @@ _FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "
 
 
 @dataclass(frozen=True)
-class WellOrigin(Origin):
+class DatasetOrigin(Origin):
     root: Path
     fields: tuple[Field, ...]
 
@@ -33,8 +33,8 @@ class WellOrigin(Origin):
     def aliases(self) -> tuple[str, ...]:
         return self.root.name, self.name
 
-    def split(self, name: str) -> "WellDataset | None":
-        return open_well(self.root, name) if name in find_splits(self.root) else None
+    def split(self, name: str) -> "Dataset | None":
+        return open_data(self.root, name) if name in find_splits(self.root) else None
 
     @property
     def statistics(self) -> Statistics | None:
@@ -67,7 +67,7 @@ class WellOrigin(Origin):
             return stored or None
         of = f", for {listing(f'{transform}({name})' for name, transform in measure.transforms)}"
         log.info("Computing the statistics that %s lacks from the train split%s", path, of * bool(measure.transforms))
-        return completed(stored, open_well(self.root, "train"), measure)
+        return completed(stored, open_data(self.root, "train"), measure)
 
     def _find(self, file: str) -> Path | None:
         """As The Well's reader does, which drops leading dots; or by its name, if the path is another machine's."""
@@ -77,7 +77,7 @@ class WellOrigin(Origin):
         return next(filter(os.path.isfile, paths), None)
 
 
-class WellDataset(Sequence[Trajectory]):
+class Dataset(Sequence[Trajectory]):
     """The trajectories of some files, in the order of the files' names. Channels follow the first file's order."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -91,11 +91,16 @@ class WellDataset(Sequence[Trajectory]):
         self.constant_fields = tuple(field for field in first.fields if not field.time_varying)
         self.names = _channels(self.fields)
         self.constant_names = _channels(self.constant_fields)
-        self.origin = WellOrigin(self.name, _dataset_folder(first.path), first.fields)
+        self.origin = DatasetOrigin(self.name, _dataset_folder(first.path), first.fields)
         self._opener = Opener()
         self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
         if not self._places:
             raise InputError(f"{first.path} holds no trajectories: its n_trajectories is 0")
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that it reads."""
+        return [file.path for file in self.files]
 
     def __len__(self) -> int:
         return len(self._places)
@@ -110,7 +115,7 @@ class WellDataset(Sequence[Trajectory]):
         return self._trajectory(*self._places[index])
 
     def __repr__(self) -> str:
-        return f"WellDataset({self.name!r}, trajectories={len(self)}, grid={self.grid}, names={self.names})"
+        return f"Dataset({self.name!r}, trajectories={len(self)}, grid={self.grid}, names={self.names})"
 
     def _trajectory(self, file: WellFile, index: int) -> Trajectory:
         first = self.files[0]
@@ -133,7 +138,7 @@ class WellDataset(Sequence[Trajectory]):
         )
 
 
-def open_well(path: str | os.PathLike[str], split: str | None = None) -> WellDataset:
+def open_data(path: str | os.PathLike[str], split: str | None = None) -> Dataset:
     """Opens data in The Well's format and checks its layout. Frames are read only when used.
 
     Args:
@@ -146,18 +151,21 @@ def open_well(path: str | os.PathLike[str], split: str | None = None) -> WellDat
         if split not in splits:
             asked = "needs a split" if split is None else f"has no split {split!r}"
             raise InputError(f"{path} {asked}; it has {listing(splits)}")
-        return WellDataset(_data_files(splits[split]))
+        return Dataset(_data_files(splits[split]))
     if split not in (None, "train"):
         raise InputError(f"{path} has no splits, so none named {split!r}")
     paths = [path] if path.is_file() else _data_files(path)
     if not paths:
         raise InputError(f"{path} has no .hdf5 or .h5 files, neither directly nor under data/train, valid or test")
-    return WellDataset(paths)
+    return Dataset(paths)
 
 
-def open_preferring(path: Path, split: str | None, default: str) -> WellDataset:
+open_well = open_data
+
+
+def open_preferring(path: Path, split: str | None, default: str) -> Dataset:
     """The split that was asked for; if none was, `default`, or everything where there are no splits."""
-    return open_well(path, split or (default if find_splits(path) else None))
+    return open_data(path, split or (default if find_splits(path) else None))
 
 
 def find_splits(path: Path) -> dict[str, Path]:
