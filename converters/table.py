@@ -75,13 +75,13 @@ def noise_embedding(source: str) -> Iterator[Row]:
     yield from layer_norm(f"{source}.3", "noise_embedding.norm")
 
 
-def to_torch(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
+def their_tensors(table: Sequence[Row], arrays: Arrays) -> dict[str, Any]:
     """Our arrays, or their gradients, under PyTorch's keys and in its layouts."""
     return {key: row.backward(arrays[row.target], index) for row in table for index, key in enumerate(row.keys)}
 
 
 def as_state_dict(table: Sequence[Row], arrays: Arrays) -> StateDict:
-    """As `to_torch`, but each tensor is laid out only when it is read."""
+    """As `their_tensors`, but each tensor is laid out only when it is read."""
 
     def read(row: Row, index: int) -> np.ndarray:
         tensor = row.backward(np.asarray(arrays[row.target]), index)
@@ -98,7 +98,7 @@ def as_state_dict(table: Sequence[Row], arrays: Arrays) -> StateDict:
 def _torch_shapes(table: Sequence[Row], arrays: Arrays) -> dict[str, tuple[int, ...]]:
     # Items of no bytes take no memory, and unlike JAX's abstract arrays need no tracing.
     hollow = {name: np.empty(array.shape, np.dtype([])) for name, array in arrays.items()}
-    return {key: tensor.shape for key, tensor in to_torch(table, hollow).items()}
+    return {key: tensor.shape for key, tensor in their_tensors(table, hollow).items()}
 
 
 def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: object) -> None:
@@ -117,7 +117,7 @@ def check_keys(table: Sequence[Row], state: StateDict, shapes: Arrays, source: o
         raise InputError(f"{source} does not fit its config; {'; '.join(found)}")
 
 
-def from_torch(table: Sequence[Row], state: StateDict, source: object) -> Arrays:
+def our_arrays(table: Sequence[Row], state: StateDict, source: object) -> Arrays:
     """Our arrays, from a state dict that has passed `check_keys`."""
     arrays = {}
     for row in table:
@@ -152,5 +152,5 @@ def filled(module: Module, files: Mapping[Path, tuple[Sequence[Row], StateDict]]
     for path, (table, state) in files.items():
         check_keys(table, state, named_arrays(module), path)
     for path, (table, state) in files.items():
-        module = with_arrays(module, from_torch(table, state, path))
+        module = with_arrays(module, our_arrays(table, state, path))
     return module

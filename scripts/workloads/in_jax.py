@@ -11,7 +11,7 @@ import numpy as np
 import jaxretro
 import workloads as w
 from jaxretro._util.costs import count_flops
-from jaxretro.converters.table import Row, from_torch, to_torch
+from jaxretro.converters.table import Row, our_arrays, their_tensors
 from jaxretro.converters.torch_file import StoredTensor
 from jaxretro.core.binding import Channel
 from jaxretro.core.weights import named_arrays, with_arrays
@@ -31,9 +31,9 @@ def peak_gpu_bytes() -> int:
 def filled(job: w.Job, sim: Any, rows: Iterable[Row]) -> Any:
     """With the stand-in weights for these rows, in the job's precision."""
     table = list(rows)
-    shapes = jax.eval_shape(partial(to_torch, table), named_arrays(sim))
+    shapes = jax.eval_shape(partial(their_tensors, table), named_arrays(sim))
     state = {key: StoredTensor(like.shape, partial(w.weight, key, like.shape)) for key, like in shapes.items()}
-    return with_arrays(sim, from_torch(table, state, "the stand-in weights")).with_precision(job.variant)
+    return with_arrays(sim, our_arrays(table, state, "the stand-in weights")).with_precision(job.variant)
 
 
 def silenced(sim: Any) -> Any:
@@ -52,7 +52,7 @@ def trajectory(frames: np.ndarray, names: Sequence[str] = w.FIELDS) -> jaxretro.
 def write_state_dict(path: Path, sim: Any, rows: Iterable[Row]) -> None:
     import torch  # only conversion needs it
 
-    state = to_torch(list(rows), jax.device_get(named_arrays(sim)))
+    state = their_tensors(list(rows), jax.device_get(named_arrays(sim)))
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save({key: torch.from_numpy(np.array(array, order="C")) for key, array in state.items()}, path)
 

@@ -11,7 +11,7 @@ from helpers import DATA, relative_error
 import jaxretro
 from jaxretro.converters import convert
 from jaxretro.converters.lola_keys import emulator_rows
-from jaxretro.converters.table import to_torch
+from jaxretro.converters.table import their_tensors
 from jaxretro.core.weights import named_arrays, parameter_groups
 from jaxretro.training.mesh import make_mesh
 from jaxretro.training.objectives import score
@@ -93,7 +93,7 @@ def training(probabilistic):
     table = [row for row in emulator_rows(sim.config, sim.noise_embedding.config) if row.target in trainer.groups]
 
     def norms(arrays):
-        tensors = to_torch(table, jax.device_get(arrays))
+        tensors = their_tensors(table, jax.device_get(arrays))
         return [np.linalg.norm(tensors[name]) for name in names["parameter_names"]]
 
     groups = parameter_groups(sim)

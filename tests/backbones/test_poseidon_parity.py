@@ -20,7 +20,7 @@ from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.converters import convert
 from jaxretro.converters.poseidon_config import scot_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
-from jaxretro.converters.table import to_torch
+from jaxretro.converters.table import their_tensors
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import count_parameters, named_arrays
 from jaxretro.layers.building import blank
@@ -73,7 +73,7 @@ def test_output_loss_and_gradient_norms_of_the_released_layout():
         return sum(errors) / 3, output
 
     (loss, output), gradients = jax.jit(jax.value_and_grad(relative_l1, has_aux=True))(sim)
-    tensors = to_torch(list(poseidon_rows(sim.config)), jax.device_get(named_arrays(gradients)))
+    tensors = their_tensors(list(poseidon_rows(sim.config)), jax.device_get(named_arrays(gradients)))
     assert relative_error(output, expected["output"]) < 1e-5
     assert relative_error(loss, expected["loss"]) < 1e-5
     assert relative_error([np.linalg.norm(tensors[key]) for key in sorted(tensors)], expected["grad_norms"]) < 1e-4
@@ -85,7 +85,7 @@ def test_full_size_keys_shapes_and_counts(size):
     config = PoseidonConfig(**scot_settings(manifest["config"]))
     sim = blank(Poseidon, config, jaxretro.Binding(), None)
     shapes = {name: np.broadcast_to(np.float32(0), like.shape) for name, like in named_arrays(sim).items()}
-    tensors = jax.eval_shape(lambda arrays: to_torch(list(poseidon_rows(config)), arrays), shapes)
+    tensors = jax.eval_shape(lambda arrays: their_tensors(list(poseidon_rows(config)), arrays), shapes)
     assert {key: list(tensor.shape) for key, tensor in tensors.items()} == manifest["shapes"]
     assert count_parameters(sim)["backbone"] == manifest["parameters"]
     if size == "L":
@@ -100,7 +100,7 @@ def test_every_tensor_survives_and_16_bit_weights_convert(folder, tmp_path):
     safetensors.torch.save_file(state, folder / "half.safetensors")
     jaxretro.save(convert(folder / "half.safetensors"), tmp_path / "checkpoint")
     sim = jaxretro.load(tmp_path / "checkpoint")
-    tensors = to_torch(list(poseidon_rows(sim.config)), jax.device_get(named_arrays(sim)))
+    tensors = their_tensors(list(poseidon_rows(sim.config)), jax.device_get(named_arrays(sim)))
     np.testing.assert_equal(tensors, {key: tensor.float().numpy() for key, tensor in state.items()})
 
 

@@ -14,7 +14,7 @@ import jaxretro
 from jaxretro.backbones.walrus.draws import Draws
 from jaxretro.backbones.walrus.scales import read_scales
 from jaxretro.converters import convert
-from jaxretro.converters.table import to_torch
+from jaxretro.converters.table import their_tensors
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.core.binding import with_constants
 from jaxretro.core.observation import observe
@@ -86,7 +86,7 @@ def test_loss_and_gradient_norms(walrus, name, objective):
     parameters = trainer.initial_state(sim).parameters
     value, gradients = jax.jit(trainer.loss_and_gradients)(parameters, trainer.frozen, trainer.key, batch)
     table = [row for row in walrus_rows(sim.config, sim.noise_config) if row.target in gradients]
-    tensors, names = to_torch(table, jax.device_get(gradients)), expected["train_grad_names"]
+    tensors, names = their_tensors(table, jax.device_get(gradients)), expected["train_grad_names"]
     assert set(tensors) == set(names)  # so the 3D weights that 2D data never uses have no gradient here either
     assert relative_error(value, expected["train_loss"]) < TOLERANCE
     assert relative_error([np.linalg.norm(tensors[key]) for key in names], expected["train_grad_norms"]) < TOLERANCE

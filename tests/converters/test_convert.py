@@ -14,7 +14,7 @@ import jaxretro
 from jaxretro import InputError, Trajectory
 from jaxretro.converters import convert
 from jaxretro.converters.lola_keys import autoencoder_rows, emulator_rows
-from jaxretro.converters.table import to_torch
+from jaxretro.converters.table import their_tensors
 from jaxretro.core.weights import count_parameters, named_arrays
 
 MANIFESTS = json.loads(gzip.decompress((DATA / "lola/manifests.json.gz").read_bytes()))
@@ -46,7 +46,7 @@ def test_the_tables_give_every_tensor_back_bit_for_bit(cases):
         noise = sim.noise_embedding and sim.noise_embedding.config
         tables = {"": emulator_rows(sim.config, noise), "autoencoder": autoencoder_rows(sim.config.autoencoder)}
         for folder, rows in tables.items():
-            ours = to_torch(list(rows), jax.device_get(named_arrays(sim)))
+            ours = their_tensors(list(rows), jax.device_get(named_arrays(sim)))
             theirs = torch.load(case.run / folder / "state.pth")
             chex.assert_trees_all_equal(ours, {key: tensor.numpy() for key, tensor in theirs.items()})
 

@@ -14,7 +14,7 @@ from helpers import DATA, as_vector, edited_config
 from jaxretro import Binding, InputError, load, save
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.converters import convert
-from jaxretro.converters.table import to_torch
+from jaxretro.converters.table import their_tensors
 from jaxretro.converters.walrus_keys import walrus_rows
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.weights import count_parameters, named_arrays
@@ -40,7 +40,7 @@ def test_full_size_keys_shapes_and_counts(name):
     )
     noise = NoiseConfig() if manifest["noise_parameters"] else None
     sim = blank(Walrus, config, Binding(), noise)
-    tensors = jax.eval_shape(lambda arrays: to_torch(list(walrus_rows(config, noise)), arrays), named_arrays(sim))
+    tensors = jax.eval_shape(lambda arrays: their_tensors(list(walrus_rows(config, noise)), arrays), named_arrays(sim))
     assert {key: list(tensor.shape) for key, tensor in tensors.items()} == manifest["shapes"]
     counts = count_parameters(sim)
     assert (sum(counts.values()), counts["new"]) == (manifest["parameters"], manifest["noise_parameters"])
@@ -51,7 +51,7 @@ def test_every_tensor_survives_converting_saving_and_loading(walrus, name, tmp_p
     save(walrus[name].sim, tmp_path / "checkpoint")
     sim = load(tmp_path / "checkpoint")
     assert sim.config == walrus[name].sim.config
-    tensors = to_torch(list(walrus_rows(sim.config, sim.noise_config)), jax.device_get(named_arrays(sim)))
+    tensors = their_tensors(list(walrus_rows(sim.config, sim.noise_config)), jax.device_get(named_arrays(sim)))
     chex.assert_trees_all_equal(tensors, {key: tensor.numpy() for key, tensor in stored(walrus[name]).items()})
 
 
