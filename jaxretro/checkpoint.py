@@ -19,6 +19,7 @@ from jaxretro._util.files import claim, require_free, require_space, staged
 from jaxretro._util.partials import contents, sweep
 from jaxretro._util.settings import parse, settings, unparse
 from jaxretro.core.binding import Binding
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.family import family_of, find_family
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
@@ -55,6 +56,7 @@ class Description:
     precision: Precision
     hub_commit: str | None = None
     attributes: dict[str, str] | None = None
+    calibration: Calibration | None = None
 
 
 def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -80,6 +82,7 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
     description = read_description(folder / DESCRIPTION)
     sim = described(description, folder) if like is None else shapes_of(like)
     sim.binding, sim.hub_commit = description.binding, description.hub_commit
+    sim.calibration = description.calibration
     if not sim.is_probabilistic:
         sim = blank_branch(sim, description.noise)
     if like is not None:
@@ -170,6 +173,7 @@ def describe(sim: Simulator) -> Description:
         noise=sim.noise_config,
         precision=sim.precision,
         hub_commit=sim.hub_commit,
+        calibration=sim.calibration,
         attributes=None if family else deciding_attributes(sim),
     )
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 
 from jaxretro._util.settings import parse
 from jaxretro.core.binding import Binding
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.noise import NoiseConfig, normal_noise
 from jaxretro.core.observation import Observation, true_frames
 from jaxretro.core.prediction import Prediction, predict_with
@@ -45,6 +46,8 @@ class Simulator(Tunable):
         self.history_length, self.frames_per_call, self.window_length = history_length, frames_per_call, window_length
         #: `<id>@<commit>` of the download that the weights descend from.
         self.hub_commit: str | None = None
+        #: What `calibrate` fitted for these weights and fields. Forecasts apply it.
+        self.calibration: Calibration | None = None
         self.noise_embedding: Any = nnx.data(None)
 
     # Forecasting
@@ -135,9 +138,26 @@ class Simulator(Tunable):
         sim = copied(self)
         sim.binding, sim.history_length = binding, history_length or self.history_length
         sim.window_length += sim.history_length - self.history_length
+        if (binding.channels, binding.grid) != (self.binding.channels, self.binding.grid):
+            sim.calibration = None
         return sim
 
     # Copies and properties, which no subclass needs to change
+
+    def with_calibration(self, calibration: Calibration | None) -> Self:
+        """A copy with another calibration; with None, one whose forecasts are the network's own."""
+        sim = copied(self)
+        sim.calibration = calibration
+        return sim
+
+    def calibration_for(
+        self, trajectory: Trajectory, perturbation: float = 0.0, symmetries: bool = False
+    ) -> Calibration | None:
+        """Its calibration, if that holds for ensembles which are sampled so on data like this."""
+        if self.calibration is None:
+            return None
+        binding = self.bind(trajectory).binding
+        return self.calibration if self.calibration.holds(binding, trajectory, perturbation, symmetries) else None
 
     def with_interval(self, interval: float | Literal["any"] | None) -> Self:
         """A copy for frames this far apart; or for `any`; or with None, for those that it is next trained on."""

@@ -24,7 +24,9 @@ from jaxretro.layers.modulation import blank_branch
 Sim = TypeVar("Sim", bound=Simulator)
 
 # These come with the weights, or they change no result.
-_NOT_COMPARED = re.compile(r"(binding|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?(precision$|limits\.)")
+_NOT_COMPARED = re.compile(
+    r"(len\()?(binding|calibration)\b|(hub_commit|noise_embedding)\b|(.*\.)?(precision$|limits\.)"
+)
 
 
 def build(
