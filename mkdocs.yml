@@ -18,6 +18,7 @@ nav:
       - plugins.md
   - How to:
       - data.md
+      - symmetries.md
       - training.md
       - forecasting.md
       - evaluation.md

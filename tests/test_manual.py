@@ -104,6 +104,12 @@ def test_data_page():
     assert [(each.scalars["Reynolds"], each.interval) for each in written] == [(100, 0.5), (200, 0.5), (300, 0.5)]
 
 
+def test_symmetries_page(tutorial):
+    forecast = run(*examples("symmetries.md", "python"), base=tutorial.base, history=tutorial.test[0][:1]).forecast
+    assert forecast.shape == (16, 10, 16, 16, 1)
+    assert forecast.std(axis=0).min() > 0
+
+
 def test_training_page(tutorial, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = examples("training.md", "python")
