@@ -107,7 +107,7 @@ def needed_by(result: Value) -> list[Value]:
 def written(
     result: Value, keys: Mapping[Value, tuple[str, ...]]
 ) -> tuple[tuple[str, ...], tuple[Weight, ...], list[np.ndarray]]:
-    """The graph's lines, its weights and their arrays. All that has `keys` is kept, to give a whole `state_dict` back."""
+    """The graph's lines, its weights and their arrays. All that has `keys` is kept, for a whole `state_dict`."""
     values = needed_by(emit("reshape", result, result.shape) if not result.op else result)
     arrays: dict[Value, Any] = {each: each.array for each in (*keys, *values) if each.array is not None}
     nodes, used = [value for value in values if value.op], set(values)

@@ -158,13 +158,14 @@ def _adaptive_max_pool(x: Value, sizes: Sizes) -> list[Value]:
 def _interpolate(name: str, x: Value, sizes: Sizes | None, *options: Any) -> Value:
     """Interpolation is linear, and acts on each axis alone. So PyTorch's own, of an identity, gives its matrix."""
     *corners, factors = options
-    for index, length in enumerate(x.shape[2:]):
+    grid = x.shape[2:]
 
-        def on_this_axis(value: Any, others: Any, index: int = index) -> list[Any]:
-            return [value if axis == index else others for axis in range(x.ndim - 2)]
+    def only(index: int, values: Any) -> Any:
+        return values and [value if axis == index else 1 for axis, value in enumerate(values)]
 
-        identity = torch.eye(length).reshape(length, 1, *on_this_axis(length, 1))
-        size, factor = sizes and on_this_axis(sizes[index], 1), factors and on_this_axis(factors[index], 1.0)
+    for index, length in enumerate(grid):
+        identity = torch.eye(length).reshape(length, 1, *only(index, grid))
+        size, factor = only(index, sizes), only(index, factors)
         matrix = getattr(torch.ops.aten, name).vec(identity, size, *corners, factor).reshape(length, -1).T
         times = len(matrix) // length
         if times and torch.equal(matrix, torch.eye(length).repeat_interleave(times, 0)):

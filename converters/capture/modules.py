@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,13 @@ def undisturbed() -> Iterator[None]:
     states, dtype = (random.getstate(), np.random.get_state()), torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            with torch.device("cpu") if torch.get_default_device().type != "cpu" else torch.enable_grad():
-                yield
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
+        ):
+            yield
     finally:
         torch.set_default_dtype(dtype)
         random.setstate(states[0])

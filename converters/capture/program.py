@@ -66,8 +66,8 @@ def _traps(program: ExportedProgram) -> Iterator[str]:
         is_on = all(arguments[switch] for switch in _SWITCHES if switch in arguments)
         if "batch_norm" in name and arguments.get("training"):
             yield (
-                f"{owner(node)} is a BatchNorm without running statistics, or one that ignores eval(), and so would tie "
-                "an ensemble's members together. Give it statistics, or use GroupNorm"
+                f"{owner(node)} is a BatchNorm without running statistics, or one that ignores eval(), and so would "
+                "tie an ensemble's members together. Give it statistics, or use GroupNorm"
             )
         elif ("dropout" in name and is_on and arguments.get("p")) or (arguments.get("dropout_p") and is_on):
             yield f"{owner(node)} applies dropout even in eval(), as F.dropout does without training=self.training"

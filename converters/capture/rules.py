@@ -188,8 +188,8 @@ def _as_pairs(x: Value) -> Value:
 
 
 _SAME_NAME = """abs acos acosh angle asin asinh atan atan2 atanh ceil complex cos cosh erf erfc exp expm1 floor
-    floor_divide fmod isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum relu
-    remainder rsqrt sigmoid sign sin sinh sqrt tan tanh trunc where"""
+    floor_divide fmod isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum
+    relu remainder rsqrt sigmoid sign sin sinh sqrt tan tanh trunc where"""
 _RENAMED = {
     "_conj": "conj",
     "_conj_physical": "conj",

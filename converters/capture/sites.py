@@ -45,7 +45,7 @@ _mark.register_fake(lambda y, index: torch.empty_like(y))
 def hooked(
     module: nn.Module, paths: Iterable[str], change: Callable[[Place, torch.Tensor], torch.Tensor]
 ) -> Iterator[None]:
-    """For one forward pass, passes the real tensor that each of these modules gives, or gives first, through `change`."""
+    """For one forward pass, `change` replaces the real tensor that each of these modules gives, or gives first."""
     calls = Counter[str]()
 
     def hook(path: str, layer: nn.Module, arguments: Any, output: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from jaxretro import checkpoint
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro._util.settings import read_yaml
+from jaxretro.core.family import nearest_family
 from jaxretro.core.scales import FILE
 from jaxretro.core.weights import describe_parameters
 from jaxretro.data.audit import audit
@@ -66,7 +67,9 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
         sim = checkpoint.described(description, folder)
         yield f"  Frames given: {sim.history_length}"
         yield f"  Parameters: {describe_parameters(sim)}"
-        yield from (f"  model.{key}: {json.dumps(value)}" for key, value in (description.config or {}).items())
+        settings = (f"model.{key}: {json.dumps(value)}" for key, value in (description.config or {}).items())
+        summary = nearest_family(sim).summary
+        yield from (f"  {line}" for line in (summary(sim) if summary else settings))
 
 
 def _describe_run(run: Path) -> Iterator[str]:
