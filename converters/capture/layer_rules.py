@@ -160,13 +160,14 @@ def _interpolate(name: str, x: Value, sizes: Sizes | None, *options: Any) -> Val
     *corners, factors = options
     grid = x.shape[2:]
 
-    def only(index: int, values: Any) -> Any:
-        return values and [value if axis == index else 1 for axis, value in enumerate(values)]
+    def only(index: int, values: Any, others: int) -> Any:
+        return values and [value if axis == index else others for axis, value in enumerate(values)]
 
     for index, length in enumerate(grid):
-        identity = torch.eye(length).reshape(length, 1, *only(index, grid))
-        size, factor = only(index, sizes), only(index, factors)
-        matrix = getattr(torch.ops.aten, name).vec(identity, size, *corners, factor).reshape(length, -1).T
+        # Two points on the other axes, since with one PyTorch's antialiasing goes wrong.
+        identity = torch.eye(length).reshape(length, 1, *only(index, grid, 1)).expand(-1, 1, *only(index, grid, 2))
+        result = getattr(torch.ops.aten, name).vec(identity, only(index, sizes, 2), *corners, only(index, factors, 1))
+        matrix = result.movedim(index + 2, 0).flatten(2)[..., 0]
         times = len(matrix) // length
         if times and torch.equal(matrix, torch.eye(length).repeat_interleave(times, 0)):
             x = emit("repeat", x, index + 2, times) if times > 1 else x

@@ -124,17 +124,29 @@ def _is_mask(index: Any) -> bool:
     return index is not None and lifted(index).type.dtype == "bool"
 
 
+def _without_masks(indices: Sequence[Any]) -> list[Any]:
+    """A mask that is known at capture selects the same places every time."""
+    if any(isinstance(index, Value) and _is_mask(index) for index in indices):
+        raise Unsupported("under a mask that depends on the data")
+    return [each for index in indices for each in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
+
+
+def _masked_select(x: Any, mask: Any) -> Value:
+    shape = torch.broadcast_shapes(x.shape, mask.shape)
+    _without_masks([mask])
+    return _index(reshape(expand(x, shape), [shape.numel()]), [mask.expand(shape).flatten()])
+
+
 def _index(x: Any, indices: Sequence[Any]) -> Value:
+    indices = _without_masks(indices)
     given = [axis for axis, index in enumerate(indices) if index is not None]
     return emit("take", x, given[0], indices[given[0]]) if len(given) == 1 else emit("index", x, indices)
 
 
 def _put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool) -> Value:
-    if not any(map(_is_mask, indices)):
-        return emit("put", x, indices, values, accumulate)
     *before, mask = indices
-    if any(each is not None for each in before) or math.prod(values.shape) > 1:
-        raise Unsupported("of several values under a mask")
+    if not _is_mask(mask) or any(each is not None for each in before) or math.prod(values.shape) > 1:
+        return emit("put", x, _without_masks(indices), values, accumulate)
     mask, value = reshape(mask, [*mask.shape, *[1] * (x.ndim - len(before) - mask.ndim)]), reshape(values, [])
     return emit("where", mask, emit("add", x, value) if accumulate else value, x)
 
@@ -264,6 +276,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "unfold": _unfold,
     "diagonal": _diagonal,
     "index": _index,
+    "masked_select": _masked_select,
     "_unsafe_index": _index,
     "index_select": lambda x, dim, index: emit("take", x, dim % x.ndim, index),
     "embedding": lambda table, index, *_: emit("take", table, 0, index),

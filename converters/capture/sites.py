@@ -118,8 +118,8 @@ def automatic_places(module: nn.Module, outputs: Mapping[Place, Output]) -> list
         for place in outputs
         if isinstance(layer := layers[place[0]], _NORMS) or _NAMED_AS_A_NORM.search(type(layer).__name__)
     ]
-    repeated = [place for place in inner if kinds[kind(place[0])] > 1]
-    return _outermost(norms, inverted=True) or _outermost(repeated) or leaves[:-1] or leaves
+    repeated = _outermost([place for place in weighted if kinds[kind(place[0])] > 1])
+    return _outermost(norms, inverted=True) or [place for place in repeated if place in inner] or leaves[:-1] or leaves
 
 
 def _outermost(places: Sequence[Place], inverted: bool = False) -> list[Place]:

@@ -14,14 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.imported.graph import Type
-from jaxretro.converters.capture.builder import Unsupported, Value, cast, dtype_of, lifted, reshape, stored
+from jaxretro.converters.capture.builder import Unsupported, Value, cast, dtype_of, reshape, stored
 from jaxretro.converters.capture.layer_rules import LAYER_RULES
 from jaxretro.converters.capture.program import decomposed, named_arguments, owner
 from jaxretro.converters.capture.rules import RULES
 
 _TYPE_AND_PLACE = ("dtype", "layout", "device", "pin_memory", "memory_format")
-# Only their argument's shape matters, which is known.
-_SHAPED_LIKE = ("empty_like", "full_like", "zeros_like", "ones_like", "new_empty", "new_full", "new_zeros", "new_ones")
+_ONLY_THE_SHAPE = ("empty_like", "full_like", "sym_size", "sym_numel")
 # PyTorch's decompositions of these are slow, or differ in their gradient.
 _KEPT_WHOLE = (
     "roll.default",
@@ -73,19 +72,19 @@ def _translate(
     program: ExportedProgram, module: nn.Module, rules: Mapping[str, Any]
 ) -> tuple[Translation, list[_Missing]]:
     values, keys = _given(program, module)
-    missing: list[_Missing] = []
+    walk, missing = _Walk(values, rules), []
     *nodes, output = program.graph.nodes
     for node in nodes:
         if node.op != "call_function" or not node.users:  # the latter are assertions
             continue
         try:
-            values[node] = _apply(node, values, rules)
+            values[node] = walk.result(node)
         except Unsupported as error:
             source = node.meta.get("original_aten") if "prims" in str(node.target) else None
             name = getattr(source or node.target, "__name__", "").partition(".")[0]
-            if str(error) != "after another":
-                missing.append(_Missing(node.target, f"{name} {error}".strip(), owner(node)))
-            values[node] = _like(node.meta.get("val"))
+            missing.append(_Missing(node.target, f"{name} {error}".strip(), owner(node)))
+        if values.get(node) is None:
+            values[node] = walk.stand_in(node.meta.get("val"))
     specs = zip(program.graph_signature.output_specs, output.args[0], strict=True)
     result = next(values[node] for spec, node in specs if spec.kind == OutputKind.USER_OUTPUT)
     return Translation(result if missing else cast(result, "float32"), keys), missing
@@ -116,54 +115,66 @@ def _given(program: ExportedProgram, module: nn.Module) -> tuple[dict[fx.Node, A
     return values, {weights[tensor]: keys for tensor, keys in names.items()}
 
 
-def _apply(node: Any, values: Mapping[fx.Node, Any], rules: Mapping[str, Any]) -> Any:
-    if not isinstance(node.target, torch._ops.OpOverload) and any(
-        each.op == "get_attr" for each in node.all_input_nodes
-    ):
-        raise Unsupported("(control flow)")
-    given = [values[each] for each in node.all_input_nodes]
-    if node.target is operator.getitem and given[0] is not None:
-        if node.args[1] >= len(given[0]):
+class _Walk:
+    """`values` holds a tensor for what is known now, a `Value` for what is not, and None after a failure."""
+
+    def __init__(self, values: Mapping[fx.Node, Any], rules: Mapping[str, Any]) -> None:
+        self.values, self.rules = values, rules
+        #: Sizes that the export left open, such as the number of places in a constant mask.
+        self.sizes: dict[Any, int] = {}
+
+    def result(self, node: Any) -> Any:
+        if any(each.op == "get_attr" for each in node.all_input_nodes):
+            raise Unsupported("(control flow)")
+        given, name = [self.values[each] for each in node.all_input_nodes], node.target.__name__
+        if any(each is None for each in given):
+            return None
+        if node.target is operator.getitem and node.args[1] >= len(given[0]):
             raise Unsupported(f"of the indices from {node.args[0].target.overloadpacket.__name__}")
-        return given[0][node.args[1]]
-    if any(each is None for each in given):
-        raise Unsupported("after another")
-    name = node.target.__name__
-    if name.partition(".")[0] in _SHAPED_LIKE:
-        like = node.args[0].meta["val"]
-        values = {node.args[0]: torch.zeros((), dtype=like.dtype).expand(like.shape)}
-    elif any(isinstance(each, Value) for each in tree_leaves(given)):
-        return _by_rule(node, values, rules.get(name) or rules.get(name.partition(".")[0]))
-    with torch.no_grad():
-        result = node.target(*fx.map_arg(node.args, values.get), **fx.map_arg(node.kwargs, values.get))  # type: ignore[attr-defined]
-    return torch.zeros_like(result) if "empty" in name else result
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        if name.partition(".")[0] in _ONLY_THE_SHAPE:
+            like = torch.zeros((), dtype=node.args[0].meta["val"].dtype).expand(given[0].shape)
+            arguments = (like, *arguments[1:])
+        elif node.target is not operator.getitem and any(isinstance(each, Value) for each in tree_leaves(given)):
+            return self._by_rule(node, self.rules.get(name) or self.rules.get(name.partition(".")[0]))
+        with torch.no_grad():
+            result = node.target(*arguments, **keywords)
+        self._learn_sizes(node, result)
+        return torch.zeros_like(result) if "empty" in name else result
 
+    def stand_in(self, expected: Any) -> Any:
+        """For the result of an unsupported operation, so that the others are found too."""
+        if isinstance(expected, list | tuple):
+            return [self.stand_in(each) for each in expected]
+        if not isinstance(expected, torch.Tensor):
+            return None
+        shape = [n if isinstance(n, int) else n.node.expr.subs(self.sizes) for n in expected.shape]
+        if any(getattr(size, "free_symbols", None) for size in shape):
+            return None
+        return Value(Type(dtype_of(expected), tuple(map(int, shape))))
 
-def _by_rule(node: fx.Node, values: Mapping[fx.Node, Any], rule: Callable[..., Any] | None) -> Any:
-    expected = node.meta["val"]
-    if rule is None:
-        raise Unsupported
-    if _like(expected) is None:
-        raise Unsupported("with a shape that depends on values")
-    arguments = [each for name, each in named_arguments(node).items() if name not in _TYPE_AND_PLACE]
-    result = rule(*_plain(fx.map_arg(arguments, values.get)))
-    if isinstance(result, list):
-        return [_conformed(*pair) for pair in zip(result, expected, strict=False)]
-    return _conformed(result, expected)
+    def _by_rule(self, node: fx.Node, rule: Callable[..., Any] | None) -> Any:
+        if rule is None:
+            raise Unsupported
+        arguments = [each for name, each in named_arguments(node).items() if name not in _TYPE_AND_PLACE]
+        try:
+            result = rule(*_plain(fx.map_arg(arguments, self.values.__getitem__)))
+            self._learn_sizes(node, result)
+            return _conformed(result, self.stand_in(node.meta["val"]))
+        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+            raise Unsupported(f"with these arguments ({str(error).splitlines()[0][:100]})") from error
+
+    def _learn_sizes(self, node: fx.Node, result: Any) -> None:
+        if isinstance(node.meta.get("val"), torch.Tensor) and node.meta.get("unbacked_bindings"):
+            pairs = zip(node.meta["val"].shape, result.shape, strict=False)
+            self.sizes |= {size.node.expr: known for size, known in pairs if not isinstance(size, int)}
 
 
 def _plain(argument: Any) -> Any:
     return tuple(map(_plain, argument)) if isinstance(argument, list | tuple) else argument
 
 
-def _conformed(value: Any, expected: torch.Tensor) -> Value:
-    return cast(reshape(lifted(value), expected.shape), dtype_of(expected))
-
-
-def _like(expected: Any) -> Any:
-    """Stands in for the result of an unsupported operation, so that the others are found too."""
-    if isinstance(expected, list | tuple):
-        return [_like(each) for each in expected]
-    if not isinstance(expected, torch.Tensor) or not all(isinstance(size, int) for size in expected.shape):
-        return None
-    return Value(Type(dtype_of(expected), tuple(expected.shape)))
+def _conformed(result: Any, expected: Any) -> Any:
+    if isinstance(result, list):
+        return list(map(_conformed, result, expected))
+    return cast(reshape(result, expected.shape), expected.type.dtype)
