@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from jaxretro.data.dataset import open_data as open_data
     from jaxretro.data.dataset import open_well as open_well
     from jaxretro.data.own import write_well as write_well
+    from jaxretro.evaluation.calibrating import calibrate as calibrate
     from jaxretro.evaluation.scoring import evaluate as evaluate
     from jaxretro.forecast.ensembles import first_nonfinite as first_nonfinite
     from jaxretro.forecast.ensembles import rollout as rollout
     from jaxretro.forecast.ensembles import stream as stream
+    from jaxretro.forecast.netcdf import forecast_dataset as forecast_dataset
+    from jaxretro.forecast.netcdf import write_forecast as write_forecast
     from jaxretro.layers.building import configure as configure
     from jaxretro.layers.modulation import Modulation as Modulation
     from jaxretro.layers.modulation import retrofit as retrofit
@@ -43,10 +46,12 @@ _MODULES = {
     "Simulator": "core.simulator",
     "TrainConfig": "training.config",
     "Trajectory": "core.trajectory",
+    "calibrate": "evaluation.calibrating",
     "configure": "layers.building",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",
     "first_nonfinite": "forecast.ensembles",
+    "forecast_dataset": "forecast.netcdf",
     "load": "checkpoint",
     "open_data": "data.dataset",
     "open_well": "data.dataset",
@@ -58,6 +63,7 @@ _MODULES = {
     "stream": "forecast.ensembles",
     "train": "training.loop",
     "vrmse": "scores.metrics",
+    "write_forecast": "forecast.netcdf",
     "write_well": "data.own",
 }
 __all__ = list(_MODULES)

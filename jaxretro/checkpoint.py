@@ -181,8 +181,15 @@ def describe(sim: Simulator) -> Description:
 def write_simulator(sim: Simulator, folder: Path) -> None:
     folder.mkdir()
     write_arrays(folder / WEIGHTS, named_arrays(sim))
-    (folder / DESCRIPTION).write_text(json.dumps(unparse(describe(sim)), indent=2) + "\n", encoding="utf-8")
-    read_description(folder / DESCRIPTION)
+    write_description(describe(sim), folder / DESCRIPTION)
+
+
+def write_description(description: Description, path: Path) -> None:
+    values = unparse(description)
+    if description.calibration is None:  # earlier releases refuse a key that they do not know
+        del values["calibration"]
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    read_description(path)
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:

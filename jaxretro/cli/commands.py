@@ -132,6 +132,7 @@ def train(
     print(estimate or f"Finished {out}")
 
 
+command(forecasting.calibrate)
 command(forecasting.rollout)
 command(evaluating.evaluate)
 

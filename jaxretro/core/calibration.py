@@ -91,7 +91,7 @@ class Calibration:
             cause = f"ensembles with {self.sampling}, and this has {_sampling(perturbation, symmetries)}"
         else:
             return True
-        _say_once(f"This forecast is not calibrated: the calibration was fitted for {cause}")
+        say_once(f"This forecast is not calibrated: the calibration was fitted for {cause}")
         return False
 
     @property
@@ -127,14 +127,28 @@ class Calibration:
 
     def interval(self, members: Members, leads: Int[ArrayLike, " frame"], level: float = 0.9) -> tuple[Frames, Frames]:
         """The conformal interval's bounds, from at least two members that `rescale` has corrected."""
-        if level not in self.levels:
-            raise InputError(f"the calibration has intervals at {listing(map(str, self.levels))}, and not at {level}")
+        self.require_level(level)
         count, binding = len(members), Binding(channels=self.channels)
         values = binding.normalise(members)
         floor = _at(self._spread_for(count) * np.array([self.floor]), leads, members.ndim - 1)
         width = _at(np.array(self.widths[self.levels.index(level)]) * student(count, level), leads, members.ndim - 1)
         mean, half = values.mean(axis=0), width * (values.std(axis=0, ddof=1) + floor)
         return binding.denormalise(mean - half), binding.denormalise(mean + half)
+
+    def require_level(self, level: float) -> None:
+        if level not in self.levels:
+            raise InputError(
+                f"the calibration has intervals at {listing(self.levels, 99)}; for one at {level}, "
+                "calibrate again with that level"
+            )
+
+    def __str__(self) -> str:
+        sampled = f" with {self.sampling}" if self.perturbation or self.symmetries else ""
+        return (
+            f"fitted for {self.leads} leads on {self.trajectories} trajectories and {self.members} members{sampled}; "
+            f"spread times {np.min(self.spread):.3g} to {np.max(self.spread):.3g}; "
+            f"conformal intervals at {listing(self.levels, 99)}"
+        )
 
     def _spread_for(self, members: int) -> Float[np.ndarray, "lead channel"]:
         """Part of the mean's error is the sampling of the members, and that part shrinks as they grow in number."""
@@ -155,7 +169,7 @@ def _sampling(perturbation: float, symmetries: bool) -> str:
 
 
 @cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     log.warning("%s", message)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 
 from jaxretro._util.settings import parse
 from jaxretro.core.binding import Binding
-from jaxretro.core.calibration import Calibration
+from jaxretro.core.calibration import Calibration, say_once
 from jaxretro.core.noise import NoiseConfig, normal_noise
 from jaxretro.core.observation import Observation, true_frames
 from jaxretro.core.prediction import Prediction, predict_with
@@ -138,7 +138,10 @@ class Simulator(Tunable):
         sim = copied(self)
         sim.binding, sim.history_length = binding, history_length or self.history_length
         sim.window_length += sim.history_length - self.history_length
-        if (binding.channels, binding.grid) != (self.binding.channels, self.binding.grid):
+        # A foundation model's calibration is for the fields that it has yet to be bound to.
+        other_grid = self.binding.channels and binding.grid != self.binding.grid
+        if self.calibration and (other_grid or binding.channels not in (self.calibration.channels, ())):
+            say_once("The calibration is dropped, since it was fitted for other fields, scales or another grid")
             sim.calibration = None
         return sim
 
@@ -151,13 +154,13 @@ class Simulator(Tunable):
         return sim
 
     def calibration_for(
-        self, trajectory: Trajectory, perturbation: float = 0.0, symmetries: bool = False
+        self, trajectory: Trajectory, perturbation: float = 0.0, symmetries: object = False
     ) -> Calibration | None:
         """Its calibration, if that holds for ensembles which are sampled so on data like this."""
         if self.calibration is None:
             return None
-        binding = self.bind(trajectory).binding
-        return self.calibration if self.calibration.holds(binding, trajectory, perturbation, symmetries) else None
+        holds = self.calibration.holds(self.bind(trajectory).binding, trajectory, perturbation, bool(symmetries))
+        return self.calibration if holds else None
 
     def with_interval(self, interval: float | Literal["any"] | None) -> Self:
         """A copy for frames this far apart; or for `any`; or with None, for those that it is next trained on."""

@@ -114,6 +114,7 @@ def retrofit(sim: Sim, *, key: Key[Array, ""], features: int = 32, blocks: Block
         what = "is a diffusion model" if sim.noise_embedding is None else "has a noise branch"
         raise InputError(f"the simulator {what} already; train it as it is")
     sim = nnx.clone(sim)
+    sim.calibration = None  # that of a free ensemble
     sites = [site for site in _sites(sim) if config.blocks == "all" or not site.in_decoder]
     if not sites:
         raise InputError(f"{type(sim).__name__} has no Modulation, so noise has nowhere to enter")
