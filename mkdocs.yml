@@ -21,6 +21,7 @@ nav:
       - symmetries.md
       - training.md
       - forecasting.md
+      - calibration.md
       - evaluation.md
       - memory.md
       - scale.md

@@ -108,6 +108,8 @@ def export(
         _write_weights(plan, read_arrays, draft)
     for difference in plan.differences:
         log.warning("%s", difference)
+    if whole.calibration:
+        log.warning("The calibration is left behind: the export's members have the network's own spread")
     if plan.arguments:
         log.info("In upstream's code, pass %s", plan.arguments)
 

@@ -82,13 +82,12 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
     description = read_description(folder / DESCRIPTION)
     sim = described(description, folder) if like is None else shapes_of(like)
     sim.binding, sim.hub_commit = description.binding, description.hub_commit
-    sim.calibration = description.calibration
     if not sim.is_probabilistic:
         sim = blank_branch(sim, description.noise)
     if like is not None:
         _require_like(sim, description, folder)
     arrays = read_arrays(folder / WEIGHTS, named_arrays(sim))
-    return with_arrays(sim, arrays).with_precision(description.precision)
+    return with_arrays(sim, arrays).with_precision(description.precision).with_calibration(description.calibration)
 
 
 def _require_like(like: Simulator, description: Description, folder: Path) -> None:
@@ -275,4 +274,5 @@ def described(description: Description, folder: Path) -> Simulator:
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     config = family.parse(description.config, folder / DESCRIPTION)
-    return blank(family.simulator, config, description.binding, description.noise)
+    sim = blank(family.simulator, config, description.binding, description.noise)
+    return sim.with_calibration(description.calibration)

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 import jaxretro
 from jaxretro.converters import convert
 from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.members import member_keys
 from jaxretro.core.prediction import Prediction
 from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.layers.building import build
@@ -153,3 +154,31 @@ def edited_config(source, folder, changes, name="extended_config.yaml"):
     folder = shutil.copytree(source, folder)
     (folder / name).write_text(yaml.safe_dump(merged(yaml.safe_load((folder / name).read_text()), changes)))
     return folder
+
+
+class Walker(jaxretro.Simulator):
+    """Each step adds normal noise of these sizes to each cell of `u` and `v`. At 1, that is the law of `walks`."""
+
+    is_probabilistic = True
+
+    def __init__(self, sizes=(1.0, 1.0), **binding):
+        channels = binding.pop("channels", (Channel(name="u"), Channel(name="v")))
+        super().__init__(Binding(channels=channels, **binding), history_length=1, frames_per_call=1, window_length=2)
+        self.sizes = nnx.Param(jnp.asarray(sizes))
+
+    def draw_noise(self, key, members):
+        return member_keys(key, members)
+
+    def encode(self, history):
+        return None, self.binding.normalise(history.fields)
+
+    def advance(self, context, state, noise):
+        draws = jax.vmap(lambda key: jax.random.normal(key, state.shape[1:]))(noise)
+        state = state + self.sizes[...].reshape(1, 1, 1, 2) * draws
+        return state, state
+
+
+def walks(count, frames, cells, seed=0):
+    """Each frame adds standard normal noise to each cell."""
+    fields = np.random.default_rng(seed).normal(size=(count, frames, cells, 2)).cumsum(axis=1)
+    return [jaxretro.Trajectory(walk, names=("u", "v")) for walk in fields]

@@ -118,8 +118,9 @@ def test_training_page(tutorial, tmp_path, monkeypatch):
     assert [line["network_calls"] for line in read_metrics(Path("runs/rb"), 2)] == [32 * 4, 2 * 32 * 4]
 
 
-def test_forecasting_page(tutorial):
-    whole, streamed = examples("forecasting.md", "python")
+def test_forecasting_page(tutorial, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole, streamed, as_xarray = examples("forecasting.md", "python")
     given = {"sim": tutorial.sim, "history": tutorial.test[0][:1]}
     forecast, means = run(whole, **given).forecast, run(streamed, **given).means
     assert forecast.shape == (16, 200, 16, 16, 1)
@@ -127,6 +128,16 @@ def test_forecasting_page(tutorial):
     assert len(means) > 1
     assert np.concatenate(means, axis=1).shape == (16, 200, 1)
     np.testing.assert_allclose(means[0][:, :5], forecast[:, :5].mean(axis=(2, 3)), atol=1e-5)
+    error = run(as_xarray, sim=tutorial.sim, data=tutorial.test[:2]).error
+    assert (error.dims, bool(0 < error[0] < error[-1])) == (("lead",), True)
+    assert xr.load_dataset("bands.nc")["vorticity_quantile"].shape == (2, 3, 5, 16, 16)
+
+
+def test_calibration_page(tutorial):
+    given = {"sim": tutorial.sim, "validation": tutorial.test[:2], "test": tutorial.test[2:3]}
+    dataset = run(*examples("calibration.md", "python"), **given).dataset
+    narrow, wide = dataset["vorticity_upper"][0] - dataset["vorticity_lower"][0]
+    assert (narrow < wide).all()
 
 
 def test_evaluation_page(tutorial):

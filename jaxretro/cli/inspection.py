@@ -62,6 +62,7 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
     yield f"  Constant fields: {listing(binding.of_constants.names, _ALL)}"
     yield f"  Time stride: {binding.time_stride}" + (f"; grid: {by(binding.grid)}" if binding.grid else "")
     yield f"  Interval between frames: {binding.interval or 'not recorded'}"
+    yield f"  Calibration: {description.calibration or 'none'}"
     if description.family:
         sim = checkpoint.described(description, folder)
         yield f"  Frames given: {sim.history_length}"

@@ -78,7 +78,7 @@ class Calibration:
     def names(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self.channels)
 
-    def holds(self, binding: Binding, trajectory: Trajectory, perturbation: float, symmetries: bool) -> bool:
+    def holds(self, binding: Binding, trajectory: Trajectory, perturbation: float | None, symmetries: bool) -> bool:
         """Whether these forecasts are of the kind that it was fitted on. The log says why not, once."""
         step = trajectory.interval and trajectory.interval * binding.time_stride
         if binding.channels != self.channels:
@@ -163,8 +163,9 @@ def student(members: int, level: float) -> float:
     return float(stdtrit(members - 1, (1 + level) / 2)) * math.sqrt(1 + 1 / members)
 
 
-def _sampling(perturbation: float, symmetries: bool) -> str:
+def _sampling(perturbation: float | None, symmetries: bool) -> str:
     starts = f"a perturbation of {perturbation:g}" if perturbation else "no perturbation"
+    starts = "other perturbations" if perturbation is None else starts
     return f"{starts} and {'sampled' if symmetries else 'no'} symmetries"
 
 

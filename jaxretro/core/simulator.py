@@ -154,9 +154,12 @@ class Simulator(Tunable):
         return sim
 
     def calibration_for(
-        self, trajectory: Trajectory, perturbation: float = 0.0, symmetries: object = False
+        self, trajectory: Trajectory, perturbation: float | None = 0.0, symmetries: object = False
     ) -> Calibration | None:
-        """Its calibration, if that holds for ensembles which are sampled so on data like this."""
+        """Its calibration, if that holds for ensembles which are sampled so on data like this.
+
+        `perturbation` is the amplitude of perturbed starts, or None for ones of no known amplitude.
+        """
         if self.calibration is None:
             return None
         holds = self.calibration.holds(self.bind(trajectory).binding, trajectory, perturbation, bool(symmetries))

@@ -66,7 +66,7 @@ def identify(
 
 
 def _describe(sim: Simulator, data: Sequence[Trajectory], start: int) -> Iterator[str | np.ndarray]:
-    yield repr(sim.binding)
+    yield repr((sim.binding, sim.calibration))
     yield from map(_as_bytes, named_arrays(sim).values())
     for trajectory in data:
         conditions, structure = jax.tree.flatten(checked_conditions(sim, trajectory[:start], sim.history_length))

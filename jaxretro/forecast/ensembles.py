@@ -42,6 +42,7 @@ def rollout(
     """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
 
     Solid cells are NaN. It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
+    A calibrated simulator corrects its members' spread.
 
     Args:
         sim: the simulator.
@@ -62,7 +63,7 @@ def rollout(
             at once as fit. Under a transformation it takes the simulator's own limits.
     """
     perturbations = _draw(sim, history, members, key, perturbation, climate)
-    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries)
+    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries, perturbation)
     return fitted(forecast, steps, memory_gb)[0].whole(steps)
 
 
@@ -95,7 +96,7 @@ def stream(
         perturbations = _draw(sim, history, members, key, perturbation, climate)
     elif perturbation:
         raise InputError("give either perturbation, the size of those to draw, or your own perturbations")
-    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries)
+    forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries, perturbation)
     if members not in (None, forecast.members):
         raise InputError(f"there are {forecast.members} perturbations for {members} members")
     if chunk is not None:
@@ -124,8 +125,9 @@ def prepare(
     devices: Sequence[jax.Device] | None = None,
     perturbations: ArrayLike | None = None,
     symmetries: bool | Symmetries | Mapping[str, Any] = False,
+    amplitude: float = 0.0,
 ) -> Rollout:
-    """Checks the arguments of `stream`, and reads the history."""
+    """Checks the arguments of `stream`, and reads the history. `amplitude` is that of drawn `perturbations`."""
     sim = _bound(sim, history)
     symmetries = parse(bool | Symmetries, symmetries, "symmetries")  # type: ignore[arg-type]
     if symmetries and noise is not None:
@@ -146,6 +148,9 @@ def prepare(
         sim.binding.check_values(np.asarray(observation.fields), history.source)
     if perturbations is not None:
         members = _count_perturbations(sim, np.shape(perturbations), observation.fields.shape[1:])
+    if sim.calibration:
+        size = 0.0 if perturbations is None else amplitude or None
+        sim = sim.with_calibration(sim.calibration_for(history, size, symmetries) if members > 1 else None)
     key = jax.random.key(0) if key is None else key
     sampling = make_sampling(sim, history, observation.conditions, symmetries) if symmetries else None
     devices = None if devices is None else tuple(devices)

@@ -219,7 +219,10 @@ def _continue(
         on_a_device = jax.shard_map(
             on_a_device, mesh=mesh, in_specs=(P(), P(MEMBERS)), out_specs=P(MEMBERS), check_vma=False
         )
-    return on_a_device((cast_kernels(sim), shared, key, noise, first_call), state)
+    state, frames = on_a_device((cast_kernels(sim), shared, key, noise, first_call), state)
+    if sim.calibration:  # here, since it takes the mean of all members
+        frames = sim.calibration.rescale(frames, first_call * sim.frames_per_call + jnp.arange(1, steps + 1))
+    return state, frames
 
 
 def _advance(

@@ -61,7 +61,7 @@ def _weights(count: int, level: float) -> dict[int, float]:
     """Of the sorted members, by rank from 0. They add up to 1."""
     require_level(level)
     place = min(level, 1 - level) * (count + 1) - 1
-    weights = _at(count, max(place, 0)) if place > -_ROUNDING or count == 1 else _below(count, _step(count, place + 1))
+    weights = _at(count, max(place, 0.0)) if place > -_ROUNDING or count == 1 else _below(count, _step(count, place + 1))
     weights = weights[::-1] if level > 0.5 else weights
     return {int(rank): float(weights[rank]) for rank in np.flatnonzero(np.abs(weights) > _ROUNDING)}
 
@@ -72,7 +72,7 @@ def _at(count: int, place: float) -> Float[np.ndarray, " member"]:
 
 def _below(count: int, step: float) -> Float[np.ndarray, " member"]:
     """The weights `step` ranks below the smallest member. Past the mirrored median, the line goes straight on."""
-    smallest, mirrored = _at(count, 0), min(step, (count - 1) / 2)
+    smallest, mirrored = _at(count, 0.0), min(step, (count - 1) / 2)
     return smallest + (smallest - _at(count, mirrored)) * (step / mirrored if step else 0)
 
 
@@ -84,7 +84,7 @@ def _step(count: int, share: float) -> float:
     def left(step: float) -> float:
         return float(ndtr(draws @ _below(count, step)).mean())
 
-    wanted = share * left(0)
+    wanted = share * left(0.0)
     return math.expm1(brentq(lambda log: left(math.expm1(log)) - wanted, 0, 50, xtol=1e-4))
 
 

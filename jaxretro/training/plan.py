@@ -148,6 +148,9 @@ def make_plan(
     require_plain(sim)
     if not data:
         raise InputError("there are no trajectories to train on")
+    if sim.calibration:
+        log.info("Training drops the calibration, which is for the weights as they are; calibrate the result again")
+        sim = sim.with_calibration(None)
     mesh = make_mesh(config)
     adapted = sim.adapt(data, jax.random.fold_in(jax.random.key(config.seed), _ADAPTATION_STREAM))
     adapted = _with_interval(adapted, data, is_free=config.max_stride > 1 or sim.binding.interval == "any")
