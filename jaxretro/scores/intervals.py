@@ -61,7 +61,9 @@ def _weights(count: int, level: float) -> dict[int, float]:
     """Of the sorted members, by rank from 0. They add up to 1."""
     require_level(level)
     place = min(level, 1 - level) * (count + 1) - 1
-    weights = _at(count, max(place, 0.0)) if place > -_ROUNDING or count == 1 else _below(count, _step(count, place + 1))
+    weights = (
+        _at(count, max(place, 0.0)) if place > -_ROUNDING or count == 1 else _below(count, _step(count, place + 1))
+    )
     weights = weights[::-1] if level > 0.5 else weights
     return {int(rank): float(weights[rank]) for rank in np.flatnonzero(np.abs(weights) > _ROUNDING)}
 
