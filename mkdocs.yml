@@ -18,8 +18,10 @@ nav:
       - plugins.md
   - How to:
       - data.md
+      - symmetries.md
       - training.md
       - forecasting.md
+      - calibration.md
       - evaluation.md
       - memory.md
       - scale.md

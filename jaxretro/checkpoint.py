@@ -19,6 +19,7 @@ from jaxretro._util.files import claim, require_free, require_space, staged
 from jaxretro._util.partials import contents, sweep
 from jaxretro._util.settings import parse, settings, unparse
 from jaxretro.core.binding import Binding
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.family import family_of, find_family
 from jaxretro.core.noise import NoiseConfig
 from jaxretro.core.simulator import Simulator
@@ -55,6 +56,7 @@ class Description:
     precision: Precision
     hub_commit: str | None = None
     attributes: dict[str, str] | None = None
+    calibration: Calibration | None = None
 
 
 def save(sim: Simulator, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -85,7 +87,7 @@ def load_on_host(path: str | os.PathLike[str], *, like: Simulator | None = None)
     if like is not None:
         _require_like(sim, description, folder)
     arrays = read_arrays(folder / WEIGHTS, named_arrays(sim))
-    return with_arrays(sim, arrays).with_precision(description.precision)
+    return with_arrays(sim, arrays).with_precision(description.precision).with_calibration(description.calibration)
 
 
 def _require_like(like: Simulator, description: Description, folder: Path) -> None:
@@ -170,6 +172,7 @@ def describe(sim: Simulator) -> Description:
         noise=sim.noise_config,
         precision=sim.precision,
         hub_commit=sim.hub_commit,
+        calibration=sim.calibration,
         attributes=None if family else deciding_attributes(sim),
     )
 
@@ -177,8 +180,15 @@ def describe(sim: Simulator) -> Description:
 def write_simulator(sim: Simulator, folder: Path) -> None:
     folder.mkdir()
     write_arrays(folder / WEIGHTS, named_arrays(sim))
-    (folder / DESCRIPTION).write_text(json.dumps(unparse(describe(sim)), indent=2) + "\n", encoding="utf-8")
-    read_description(folder / DESCRIPTION)
+    write_description(describe(sim), folder / DESCRIPTION)
+
+
+def write_description(description: Description, path: Path) -> None:
+    values = unparse(description)
+    if description.calibration is None:  # earlier releases refuse a key that they do not know
+        del values["calibration"]
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    read_description(path)
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> None:
@@ -264,4 +274,5 @@ def described(description: Description, folder: Path) -> Simulator:
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     config = family.parse(description.config, folder / DESCRIPTION)
-    return blank(family.simulator, config, description.binding, description.noise)
+    sim = blank(family.simulator, config, description.binding, description.noise)
+    return sim.with_calibration(description.calibration)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 
 from jaxretro._util.settings import parse
 from jaxretro.core.binding import Binding
+from jaxretro.core.calibration import Calibration, say_once
 from jaxretro.core.noise import NoiseConfig, normal_noise
 from jaxretro.core.observation import Observation, true_frames
 from jaxretro.core.prediction import Prediction, predict_with
@@ -45,6 +46,8 @@ class Simulator(Tunable):
         self.history_length, self.frames_per_call, self.window_length = history_length, frames_per_call, window_length
         #: `<id>@<commit>` of the download that the weights descend from.
         self.hub_commit: str | None = None
+        #: What `calibrate` fitted for these weights and fields. Forecasts apply it.
+        self.calibration: Calibration | None = None
         self.noise_embedding: Any = nnx.data(None)
 
     # Forecasting
@@ -86,7 +89,7 @@ class Simulator(Tunable):
         By default, one `advance` from each window's history, with the rest of the window as its target.
         """
         members = 1 if noise is None else jax.tree.leaves(noise)[0].shape[1]
-        return predict_with(self, lambda *arguments: purely(self, "advance")(*arguments)[1], window, noise, members)
+        return predict_with(self, lambda *given: purely(self, "advance")(*given[:3])[1], window, noise, members)
 
     def to_latent(self, fields: Float[Array, "frame ... channel"]) -> Float[Array, "frame ... latent"]:
         """Physical fields in the units that the loss is taken in: what `decode` undoes."""
@@ -135,9 +138,32 @@ class Simulator(Tunable):
         sim = copied(self)
         sim.binding, sim.history_length = binding, history_length or self.history_length
         sim.window_length += sim.history_length - self.history_length
+        # A foundation model's calibration is for the fields that it has yet to be bound to.
+        other_grid = self.binding.channels and binding.grid != self.binding.grid
+        if self.calibration and (other_grid or binding.channels not in (self.calibration.channels, ())):
+            say_once("The calibration is dropped, since it was fitted for other fields, scales or another grid")
+            sim.calibration = None
         return sim
 
     # Copies and properties, which no subclass needs to change
+
+    def with_calibration(self, calibration: Calibration | None) -> Self:
+        """A copy with another calibration; with None, one whose forecasts are the network's own."""
+        sim = copied(self)
+        sim.calibration = calibration
+        return sim
+
+    def calibration_for(
+        self, trajectory: Trajectory, perturbation: float | None = 0.0, symmetries: object = False
+    ) -> Calibration | None:
+        """Its calibration, if that holds for ensembles which are sampled so on data like this.
+
+        `perturbation` is the amplitude of perturbed starts, or None for ones of no known amplitude.
+        """
+        if self.calibration is None:
+            return None
+        holds = self.calibration.holds(self.bind(trajectory).binding, trajectory, perturbation, bool(symmetries))
+        return self.calibration if holds else None
 
     def with_interval(self, interval: float | Literal["any"] | None) -> Self:
         """A copy for frames this far apart; or for `any`; or with None, for those that it is next trained on."""

@@ -24,7 +24,9 @@ from jaxretro.layers.modulation import blank_branch
 Sim = TypeVar("Sim", bound=Simulator)
 
 # These come with the weights, or they change no result.
-_NOT_COMPARED = re.compile(r"(binding|hub_commit|noise_embedding)\b|len\(binding|(.*\.)?(precision$|limits\.)")
+_NOT_COMPARED = re.compile(
+    r"(len\()?(binding|calibration)\b|(hub_commit|noise_embedding)\b|(.*\.)?(precision$|limits\.)"
+)
 
 
 def build(
@@ -36,7 +38,7 @@ def build(
 ) -> Simulator:
     """An untrained simulator with these settings, for this data. A latent model takes a trained `autoencoder`."""
     family = find_family(name)
-    config = family.parse(merged(family.scratch_defaults, values))
+    config = family.scratch_config(values)
     if autoencoder is not None:
         if family.create_on_autoencoder is None:
             raise InputError(f"{name} takes no autoencoder")
