@@ -23,7 +23,7 @@ if not os.environ.get("TEST_AS_USER"):
     jax.config.update("jax_default_matmul_precision", "highest")
 # Tests share a compilation cache with the commands that they start, and leave the user's alone.
 _cache = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = _cache.name
 jax.config.update("jax_compilation_cache_dir", _cache.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -76,13 +76,16 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, may_be_empty: bool = False) -> dict[str, Any]:
     """Reads plain data: tags are refused and `${...}` stays text."""
     try:
         with path.open("rb") as file:
             values = yaml.load(file, _Loader)
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        remedy = "; save it as UTF-8" * isinstance(error, yaml.reader.ReaderError)
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}{remedy}") from None
+    if values is None and may_be_empty:
+        return {}
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold `key: value` lines")
     return values

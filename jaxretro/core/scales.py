@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxretro._util.errors import InputError, listing
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.clock import common_interval
+from jaxretro.core.origins import Opened
 from jaxretro.core.spans import frames_per_read
 from jaxretro.core.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
 
@@ -60,7 +61,8 @@ def is_complete(statistics: Statistics, names: Sequence[str], constant_names: Se
 
 
 def completed(statistics: Statistics, data: Sequence[Trajectory], measure: Measure = PLAIN) -> Statistics:
-    return {kind: values | statistics.get(kind, {}) for kind, values in compute_statistics(data, measure).items()}
+    compute = data[0].dataset.computed if isinstance(data[0].dataset, Opened) else compute_statistics
+    return {kind: values | statistics.get(kind, {}) for kind, values in compute(data, measure).items()}
 
 
 def still_valid(statistics: Statistics, measure: Measure) -> Statistics:

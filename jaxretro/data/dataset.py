@@ -1,109 +1,53 @@
-"""A Well dataset as a sequence of trajectories."""
+"""A dataset of any layout as a sequence of trajectories."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from jaxretro._util.errors import InputError, by, listing
-from jaxretro.core.scales import FILE, completed, is_complete, still_valid
-from jaxretro.core.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
-from jaxretro.data.frames import Opener, StoredFields
-from jaxretro.data.statistics import read_statistics
-from jaxretro.data.well_file import Field, WellFile, scan_file
+from jaxretro.core.trajectory import Trajectory
+from jaxretro.data.origin import DatasetOrigin
+from jaxretro.data.reading.contents import DataFile, channels_of
+from jaxretro.data.reading.frames import FileReader, StoredFields, StoredSolid
+from jaxretro.data.reading.layout import SPLIT_NAMES, WELL
+from jaxretro.data.reading.source import Source
+from jaxretro.data.reading.splits import Place
+from jaxretro.data.reading.times import in_units
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-SPLITS = ("train", "valid", "test")
-#: The split that a folder of each name holds.
-_FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
-
-
-@dataclass(frozen=True)
-class DatasetOrigin(Origin):
-    root: Path
-    fields: tuple[Field, ...]
-
-    @property
-    def aliases(self) -> tuple[str, ...]:
-        return self.root.name, self.name
-
-    def split(self, name: str) -> "Dataset | None":
-        return open_data(self.root, name) if name in find_splits(self.root) else None
-
-    @property
-    def statistics(self) -> Statistics | None:
-        """Those in the dataset's file. What it lacks is computed from the train split, if there is one."""
-        return self.measured(PLAIN)
-
-    def measured(self, measure: Measure) -> Statistics | None:
-        if measure not in self._measured:
-            self._measured[measure] = self._measure(measure)
-        return self._measured[measure]
-
-    @cached_property
-    def _measured(self) -> dict[Measure, Statistics | None]:
-        return {}
-
-    def _measure(self, measure: Measure) -> Statistics | None:
-        if measure.file and (path := self._find(measure.file)):
-            log.info("Taking the scales from %s", path)
-            stored = read_statistics(path, self.fields)
-        else:
-            if measure.file:
-                log.warning(
-                    "The checkpoint was trained with the scales in %s, which %s lacks. Those of the data stand in",
-                    *(measure.file, self.root),
-                )
-            path = self.root / FILE
-            stored = still_valid(read_statistics(path, self.fields), measure) if path.is_file() else {}
-        varying, constant = ([field for field in self.fields if field.time_varying == kind] for kind in (True, False))
-        if is_complete(stored, _channels(varying), _channels(constant)) or "train" not in find_splits(self.root):
-            return stored or None
-        of = f", for {listing(f'{transform}({name})' for name, transform in measure.transforms)}"
-        log.info("Computing the statistics that %s lacks from the train split%s", path, of * bool(measure.transforms))
-        return completed(stored, open_data(self.root, "train"), measure)
-
-    def _find(self, file: str) -> Path | None:
-        """As The Well's reader does, which drops leading dots; or by its name, if the path is another machine's."""
-        paths = [Path(file) if Path(file).is_absolute() else self.root / file.lstrip("./")]
-        if Path(file).name != FILE:  # ours of that name describes the raw fields
-            paths.append(self.root / Path(file).name)
-        return next(filter(os.path.isfile, paths), None)
-
 
 class Dataset(Sequence[Trajectory]):
-    """The trajectories of some files, in the order of the files' names. Channels follow the first file's order."""
+    """The trajectories of one split, in the order of their files. Channels follow the first file's order."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.files = [scan_file(path.absolute()) for path in paths]
-        first = self.files[0]
-        for file in self.files:
-            _require_alike(first, file)
-        self.name = first.dataset_name
-        self.grid = first.grid
-        self.fields = tuple(field for field in first.fields if field.time_varying)
-        self.constant_fields = tuple(field for field in first.fields if not field.time_varying)
-        self.names = _channels(self.fields)
-        self.constant_names = _channels(self.constant_fields)
-        self.origin = DatasetOrigin(self.name, _dataset_folder(first.path), first.fields)
-        self._opener = Opener()
-        self._places = [(file, index) for file in self.files for index in range(file.trajectories)]
-        if not self._places:
-            raise InputError(f"{first.path} holds no trajectories: its n_trajectories is 0")
+    def __init__(self, source: Source, split: str | None) -> None:
+        self.places = source.places(split)
+        self.files = list(dict.fromkeys(place.file for place in self.places))
+        if not self.files:
+            raise InputError(f"{source.path} holds no trajectories")
+        first = self.files[0] if self.files[0].layout == WELL else source.first
+        self._readers = {file: FileReader(_aligned(file, first)) for file in self.files}
+        self.layout, self.grid = first.layout, first.grid
+        self.fields, self.constant_fields = first.varying, first.constant
+        self.names, self.constant_names = channels_of(first.varying), channels_of(first.constant)
+        self.origin = DatasetOrigin.of(source, first, Dataset)
+        self.name = self.origin.name
 
     @property
     def paths(self) -> list[Path]:
         """The files that it reads."""
-        return [file.path for file in self.files]
+        return list(dict.fromkeys(path for file in self.files for path in file.paths))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.places)
 
     @overload
     def __getitem__(self, index: int) -> Trajectory: ...
@@ -111,53 +55,44 @@ class Dataset(Sequence[Trajectory]):
     def __getitem__(self, index: slice) -> list[Trajectory]: ...
     def __getitem__(self, index: int | slice) -> Trajectory | list[Trajectory]:
         if isinstance(index, slice):
-            return [self._trajectory(*place) for place in self._places[index]]
-        return self._trajectory(*self._places[index])
+            return [self._trajectory(place) for place in self.places[index]]
+        return self._trajectory(self.places[index])
 
     def __repr__(self) -> str:
         return f"Dataset({self.name!r}, trajectories={len(self)}, grid={self.grid}, names={self.names})"
 
-    def _trajectory(self, file: WellFile, index: int) -> Trajectory:
-        first = self.files[0]
-        fields = _ordered(*({field.key: field for field in each.fields} for each in (file, first))).values()
-        varying, constant = (tuple(field for field in fields if field.time_varying == kind) for kind in (True, False))
+    def _trajectory(self, place: Place) -> Trajectory:
+        reader, index, frames = self._readers[place.file], place.trajectory, place.frames
+        file, part = reader.file, slice(frames.start, frames.stop)
+        source = f"trajectory {index} of {file}"
         return Trajectory(
-            StoredFields(self._opener, file, index, varying, range(file.frames)),
-            names=_channels(varying),
-            boundaries=file.boundaries[index],
-            scalars={name: values[index] for name, values in _ordered(file.scalars, first.scalars).items()},
-            constant_fields=StoredFields(self._opener, file, index, constant, None) if constant else None,
-            constant_names=_channels(constant),
-            varying_scalars={
-                name: values[index] for name, values in _ordered(file.varying_scalars, first.varying_scalars).items()
-            },
-            time=file.time[index],
+            StoredFields(reader, index, frames),
+            names=channels_of(file.varying),
+            boundaries=file.boundaries and file.boundaries[index],
+            scalars={name: values[index] for name, values in file.scalars.items()},
+            constant_fields=StoredFields(reader, index, None) if file.constant else None,
+            constant_names=channels_of(file.constant),
+            solid=StoredSolid(reader, index) if reader.may_have_solid else None,
+            varying_scalars={name: values[index, part] for name, values in file.varying_scalars.items()},
+            time=None if file.time is None else file.time[index, part],
             coordinates={axis: points[index] for axis, points in file.coordinates.items()},
             dataset=self.origin,
-            source=f"trajectory {index} of {file.path}",
+            source=source if len(frames) == file.frames else f"frames {frames[0]} to {frames[-1]} of {source}",
         )
 
 
-def open_data(path: str | os.PathLike[str], split: str | None = None) -> Dataset:
-    """Opens data in The Well's format and checks its layout. Frames are read only when used.
+def open_data(path: "str | os.PathLike[str] | xr.Dataset", split: str | None = None, **description: Any) -> Dataset:
+    """Opens a dataset where it lies, and checks its layout. Frames are read only when used.
+
+    It recognises The Well, PDEgym, PDEBench, PDEArena, Dedalus, and NetCDF, Zarr or xarray with named dimensions. Other
+    HDF5 and `.npy` files need a `dataset.yaml`, which the refusal drafts.
 
     Args:
-        path: a dataset's folder, which holds `data/train` and so on; or one file; or a folder of files.
+        path: a dataset's folder, one file, a `dataset.yaml`, or an `xarray.Dataset`.
         split: `train`, `valid` or `test`. Data without splits takes none, or counts as `train`.
+        **description: keys of `dataset.yaml`, such as `boundaries`, in place of the file's.
     """
-    path, split = Path(path), _FOLDERS.get(split or "", split)
-    splits = find_splits(path)
-    if splits:
-        if split not in splits:
-            asked = "needs a split" if split is None else f"has no split {split!r}"
-            raise InputError(f"{path} {asked}; it has {listing(splits)}")
-        return Dataset(_data_files(splits[split]))
-    if split not in (None, "train"):
-        raise InputError(f"{path} has no splits, so none named {split!r}")
-    paths = [path] if path.is_file() else _data_files(path)
-    if not paths:
-        raise InputError(f"{path} has no .hdf5 or .h5 files, neither directly nor under data/train, valid or test")
-    return Dataset(paths)
+    return _open_split(Source(path, description), split)
 
 
 open_well = open_data
@@ -165,55 +100,76 @@ open_well = open_data
 
 def open_preferring(path: Path, split: str | None, default: str) -> Dataset:
     """The split that was asked for; if none was, `default`, or everything where there are no splits."""
-    return open_data(path, split or (default if find_splits(path) else None))
+    source = Source(path, {})
+    return _open_split(source, split or (default if source.splits else None))
 
 
-def find_splits(path: Path) -> dict[str, Path]:
-    """The folder of each split that holds files."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    root = path / "data" if (path / "data").is_dir() else path
-    filled = [name for name in _FOLDERS if _data_files(root / name)]
-    if "valid" not in filled and {"val", "validation"} <= set(filled):
-        raise InputError(f"{root} has both val and validation; name the one to use valid")
-    found = {_FOLDERS[name]: root / name for name in reversed(filled)}
-    return {split: found[split] for split in SPLITS if split in found}
+def splits_of(path: Path, wanted: Sequence[str] = ()) -> dict[str, Dataset]:
+    """All, or the first of those `wanted` and such others as it has. Data without splits counts as `train`."""
+    source = Source(path, {})
+    splits = [split for split in source.splits if split in (wanted or source.splits)]
+    return {split: _open_split(source, split) for split in dict.fromkeys([*wanted[:1], *splits] or ["train"])}
 
 
-def unused_folders(path: Path) -> list[Path]:
-    """Those beside the splits that hold files too."""
-    used = list(find_splits(path).values())
-    return [each for each in sorted(used[0].parent.iterdir() if used else ()) if each not in used and _data_files(each)]
+def find_splits(path: Path) -> tuple[str, ...]:
+    return Source(path, {}).splits
 
 
-def _dataset_folder(file: Path) -> Path:
-    """Above `train` and the like, and above `data`, where the file lies in those."""
-    folder = file.parent
-    if folder.name in _FOLDERS:
-        folder = folder.parent
-        if folder.name == "data" and not (folder / FILE).is_file():
-            folder = folder.parent
-    return folder
+def _open_split(source: Source, split: str | None) -> Dataset:
+    split = SPLIT_NAMES.get(split or "", split)
+    if source.splits and split not in source.splits:
+        asked = "needs a split" if split is None else f"has no split {split!r}"
+        raise InputError(f"{source.path} {asked}; it has {listing(source.splits)}")
+    if not source.splits and split not in (None, "train"):
+        raise InputError(
+            f"{source.path} has no splits, so none named {split!r}. To make some, write in dataset.yaml: "
+            "`splits: {valid: 0.1, test: 0.1}`, or for one long run, `splits: {by: time, gap: 10, valid: 0.1, test: 0.1}`"
+        )
+    data = Dataset(source, split if source.splits else None)
+    if data.files[0].left_out:
+        log.info("%s: leaving out %s", data.files[0], "; ".join(data.files[0].left_out))
+    return data
 
 
-def _data_files(folder: Path) -> list[Path]:
-    # Hidden files include the `._name.hdf5` companions that macOS leaves on other file systems.
-    files = [file for file in folder.glob("[!.]*") if file.suffix.lower() in (".hdf5", ".h5") and not file.is_dir()]
-    return sorted(files, key=lambda file: file.name)
+def _aligned(file: DataFile, first: DataFile) -> DataFile:
+    """In the first file's order and units. A model finds fields and scalars by name, but takes axes by position."""
+    if file is first:
+        return file
+    ours, theirs = list(first.coordinates), list(file.coordinates)
+    if file.layout != WELL:
+        if set(channels_of(file.varying)) != set(channels_of(first.varying)):
+            raise InputError(
+                f"the fields differ: {first} has {listing(channels_of(first.varying))}, and {file} has "
+                f"{listing(channels_of(file.varying))}. In dataset.yaml, choose `files` or `fields`; or if each file "
+                "holds some of a run's fields, write `join: fields`"
+            )
+        if set(ours) == set(theirs) and ours != theirs:
+            ends = file.boundaries and [tuple(each[theirs.index(axis)] for axis in ours) for each in file.boundaries]
+            if ends and first.boundaries and ends[0] != first.boundaries[0]:
+                raise InputError(f"{first} and {file} store their axes in different orders; give one in `axes`")
+            file = dataclasses.replace(file, coordinates=_ordered(file.coordinates, first.coordinates), boundaries=ends)
+    if first.grid != file.grid:
+        raise InputError(f"the grids differ: {first} has {by(first.grid)}, and {file} has {by(file.grid)}")
+    if any(axis in ours and ours.index(axis) != place for place, axis in enumerate(file.coordinates)):
+        raise InputError(f"the axes differ: {first} has {listing(ours)}, and {file} has {listing(theirs)}")
+    for name, attributes in file.attributes.items():
+        units = {each.get("units") for each in (attributes, first.attributes.get(name, {}))} - {None}
+        if name != "time" and len(units) > 1:
+            raise InputError(f"{first} and {file} have {name} in different units, {listing(sorted(map(str, units)))}. If those mean the same, give one in `units`")
+    try:
+        clocks = (each.attributes.get("time", {}) for each in (file, first))
+        time = None if file.time is None else in_units(file.time, *clocks)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    fields = _ordered(*({(field.name, field.order): field for field in each.fields} for each in (file, first)))
+    return dataclasses.replace(
+        file,
+        time=time,
+        fields=tuple(fields.values()),
+        scalars=_ordered(file.scalars, first.scalars),
+        varying_scalars=_ordered(file.varying_scalars, first.varying_scalars),
+    )
 
 
-def _channels(fields: Sequence[Field]) -> tuple[str, ...]:
-    return tuple(channel for field in fields for channel in field.channels)
-
-
-def _ordered(own: dict[str, T], first: dict[str, T]) -> dict[str, T]:
+def _ordered(own: dict[Any, T], first: dict[Any, T]) -> dict[Any, T]:
     return {key: own[key] for key in first | own if key in own}
-
-
-def _require_alike(first: WellFile, other: WellFile) -> None:
-    """A model finds fields and scalars by name, and refuses a trajectory that lacks one. Axes it takes by position."""
-    if first.grid != other.grid:
-        raise InputError(f"the grids differ: {first.path} has {by(first.grid)}, and {other.path} has {by(other.grid)}")
-    ours, theirs = list(first.coordinates), list(other.coordinates)
-    if any(axis in ours and ours.index(axis) != place for place, axis in enumerate(theirs)):
-        raise InputError(f"the axes differ: {first.path} has {listing(ours)}, and {other.path} has {listing(theirs)}")

@@ -18,7 +18,7 @@ from jaxretro.core.components import components, find_tensors, lone_channels
 from jaxretro.core.spans import frames_per_read
 from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.arrays import Description, Times, as_trajectories
-from jaxretro.data.dataset import SPLITS
+from jaxretro.data.reading.layout import SPLITS
 from jaxretro.data.writer import add_statistics, chunk_path, new_well_file
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,49 @@
-"""A dataset's `stats.yaml`."""
+"""A dataset's `stats.yaml`, and keeping the statistics that had to be computed."""
 
+import hashlib
+import json
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 import yaml
 
-from jaxretro._util.errors import InputError
+from jaxretro._util.errors import InputError, listing
+from jaxretro._util.files import staged
 from jaxretro._util.settings import read_yaml
-from jaxretro.core.scales import KINDS
-from jaxretro.core.trajectory import Statistics
-from jaxretro.data.well_file import Field
+from jaxretro.core.scales import KINDS, compute_statistics
+from jaxretro.core.trajectory import Measure, Statistics, Trajectory
+from jaxretro.data.reading.contents import Field
+from jaxretro.data.reading.frames import STAMPED
+
+log = logging.getLogger(__name__)
+
+_METHOD = 1  # raise it when `compute_statistics` comes to give other numbers
+
+
+def kept_statistics(data: Sequence[Trajectory], measure: Measure) -> Statistics:
+    """From the user's cache folder, so that the data's may be read-only. Any change in a file makes a new entry."""
+    digest = hashlib.sha256(repr((_METHOD, measure.transforms, measure.stride)).encode())
+    for trajectory in data:
+        if not (fingerprint := trajectory.fingerprint()).startswith(STAMPED):
+            return compute_statistics(data, measure)
+        digest.update(f"{fingerprint} {trajectory.stretches}".encode())
+    path = platformdirs.user_cache_path("jaxretro") / "statistics" / f"{digest.hexdigest()}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    of = f", for {listing(f'{transform}({name})' for name, transform in measure.transforms)}" * bool(measure.transforms)
+    log.info("Computing the statistics of %s from %d training trajectories%s", data[0].dataset.name, len(data), of)
+    statistics = compute_statistics(data, measure)
+    try:
+        with staged(path) as draft:
+            draft.write_text(json.dumps(statistics), encoding="utf-8")
+    except OSError as error:
+        log.info("They cannot be kept in %s: %s", path.parent, error)
+    return statistics
 
 
 def read_statistics(path: Path, fields: Sequence[Field]) -> Statistics:
@@ -43,10 +75,10 @@ def _by_channel(entry: Any, kind: str, field: Field, path: Path) -> dict[str, fl
     return dict(zip(field.channels, values.tolist(), strict=True))
 
 
-def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics) -> None:
+def write_statistics(path: Path, fields: Sequence[Field], statistics: Statistics, axes: int) -> None:
     nested = {
         kind: {
-            field.name: np.reshape([values[name] for name in field.channels], (len(field.grid),) * field.order).tolist()
+            field.name: np.reshape([values[name] for name in field.channels], (axes,) * field.order).tolist()
             for field in fields
             if field.channels[0] in values
         }

@@ -77,7 +77,7 @@ def chunk_path(dataset: Path, split: str, name: str, first: int) -> Path:
 
 def add_statistics(dataset: Path) -> None:
     data = open_data(dataset, "train")
-    write_statistics(dataset / FILE, data.fields + data.constant_fields, compute_statistics(data))
+    write_statistics(dataset / FILE, data.fields + data.constant_fields, compute_statistics(data), len(data.grid))
 
 
 def _create_fields(

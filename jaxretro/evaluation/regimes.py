@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from jaxretro.data.dataset import Dataset
+from jaxretro.data.reading.layout import WELL
 
 NO_REGIME = "all"
 
@@ -13,14 +14,14 @@ _VISCOELASTIC = re.compile(r"viscoelastic_instability_(?:v\d+_)?(?:(?P<chaotic>E
 
 
 def find_regimes(datasets: Sequence[Dataset]) -> list[list[str]]:
-    """For each trajectory of each dataset: the paper's viscoelastic regime, else its dataset or, if alone, its file."""
-    folders = [dataset.origin.root.name for dataset in datasets]
-    names = folders if len(set(folders)) == len(folders) else [str(dataset.origin.root) for dataset in datasets]
+    """For each trajectory of each dataset: the paper's viscoelastic regime, else its dataset or its Well file."""
+    origins = [dataset.origin for dataset in datasets]
+    paths = [each.root if data.layout == WELL else each.source.path for each, data in zip(origins, datasets, strict=True)]
+    names = [path.name for path in paths] if len({path.name for path in paths}) == len(paths) else list(map(str, paths))
     regimes = [
         [
-            _regime(file.path.stem, dataset.name, name if len(set(names)) > 1 else None)
-            for file in dataset.files
-            for _ in range(file.trajectories)
+            _regime(place.file.path.stem if dataset.layout == WELL else "", dataset.name, name if len(set(names)) > 1 else None)
+            for place in dataset.places
         ]
         for dataset, name in zip(datasets, names, strict=True)
     ]

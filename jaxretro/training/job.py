@@ -21,7 +21,7 @@ from jaxretro.core.noise import DiffusionConfig, NoiseConfig
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import shapes_of
-from jaxretro.data.dataset import find_splits, open_data
+from jaxretro.data.dataset import open_data, splits_of
 from jaxretro.layers.building import as_denoiser, blank, configure
 from jaxretro.layers.modulation import blank_branch, retrofit
 from jaxretro.training.config import TrainConfig, matched_finetuning
@@ -123,8 +123,8 @@ def run_job(config: JobConfig, out: Path | None) -> Estimate | None:
 
 def open_splits(datasets: Sequence[Path]) -> tuple[list[Trajectory], list[Trajectory] | None]:
     """The trajectories of the train splits, and of the valid splits if there are any."""
-    data = [trajectory for path in datasets for trajectory in open_data(path, "train")]
-    validation = [each for path in datasets if "valid" in find_splits(path) for each in open_data(path, "valid")]
+    opened = [splits_of(path, ("train", "valid")) for path in datasets]
+    data, validation = ([each for splits in opened for each in splits.get(name, ())] for name in ("train", "valid"))
     return data, validation or None
 
 

@@ -180,7 +180,7 @@ def test_regimes_come_from_file_names():
 
     def regimes(*endings):
         paths = [Path(f"viscoelastic_instability_{ending}.hdf5") for ending in endings]
-        data.files = [dataclasses.replace(data.files[0], path=path) for path in paths]
+        data.places = [data.places[0]._replace(file=dataclasses.replace(data.files[0], path=path)) for path in paths]
         return find_regimes([data])[0]
 
     assert regimes("v2_EIT", "v2_transtochaos_EIT_L") == ["EIT", "transition + SAR"]

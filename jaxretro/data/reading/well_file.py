@@ -5,8 +5,8 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -14,65 +14,25 @@ from jaxtyping import Float
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.components import components
-from jaxretro.core.trajectory import Boundaries
-from jaxretro.data.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
-from jaxretro.data.well_boundaries import scan_boundaries
+from jaxretro.data.reading.arrays import Dim
+from jaxretro.data.reading.contents import DataFile, Field
+from jaxretro.data.reading.hdf5_arrays import Opener, hdf5_array
+from jaxretro.data.reading.layout import WELL
+from jaxretro.data.reading.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
+from jaxretro.data.reading.well_boundaries import scan_boundaries
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Field:
-    """A scalar, vector or tensor field. In `grid`, an axis along which it does not vary has length 1.
-
-    It holds `frames` for each trajectory, which may be more than are read. `offset` is where its values start in the
-    file, if they lie there as one run of float32.
-    """
-
-    name: str
-    order: int
-    channels: tuple[str, ...]
-    sample_varying: bool
-    time_varying: bool
-    grid: tuple[int, ...]
-    frames: int = dataclasses.field(compare=False)
-    offset: int | None = dataclasses.field(compare=False)
-
-    @property
-    def key(self) -> str:
-        return f"t{self.order}_fields/{self.name}"
-
-
-@dataclass(frozen=True)
-class WellFile:
-    path: Path
-    dataset_name: str
-    trajectories: int
-    coordinates: dict[str, Float[np.ndarray, "trajectory _"]]
-    time: Float[np.ndarray, "trajectory time"]
-    boundaries: list[Boundaries]
-    fields: tuple[Field, ...]
-    scalars: dict[str, Float[np.ndarray, " trajectory"]]
-    varying_scalars: dict[str, Float[np.ndarray, "trajectory time"]]
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return tuple(points.shape[1] for points in self.coordinates.values())
-
-    @property
-    def frames(self) -> int:
-        return self.time.shape[1]
-
-
-def scan_file(path: Path) -> WellFile:
+def scan_file(path: Path, opener: Opener) -> DataFile:
     with open_hdf5(path) as file:
         try:
-            return _scan(file, path)
+            return _scan(file, path, opener)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
 
-def _scan(file: h5py.File, path: Path) -> WellFile:
+def _scan(file: h5py.File, path: Path, opener: Opener) -> DataFile:
     dimensions = member(file, "dimensions")
     axes = names_in(dimensions, "spatial_dims", among=dimensions)
     if not 1 <= len(set(axes)) == len(axes) <= 3:
@@ -86,9 +46,9 @@ def _scan(file: h5py.File, path: Path) -> WellFile:
     coordinates = {axis: _rows(member(dimensions, axis), trajectories).astype(np.float32) for axis in axes}
     coordinates = _fitted(coordinates, shapes, path)
     grid = {axis: points.shape[1] for axis, points in coordinates.items()}
-    fields = _named_apart([_scan_field(*entry, grid, trajectories, path) for entry in stored], path)
+    fields = _named_apart([_scan_field(*entry, grid, trajectories, path, opener) for entry in stored], path)
     time = _rows(member(dimensions, "time"), trajectories)
-    lengths = {field.name: field.frames for field in fields if field.time_varying}
+    lengths = {field.name: field.array.having("time")[0].size for field in fields if field.time_varying}
     if not lengths:
         raise InputError("no field in /t0_fields, /t1_fields or /t2_fields is time_varying")
     frames = min(time.shape[1], *lengths.values())
@@ -97,10 +57,12 @@ def _scan(file: h5py.File, path: Path) -> WellFile:
     if longer := [f"{name} holds {length}" for name, length in lengths.items() if length > frames]:
         log.warning("%s: only %d frames have a time and all fields, though %s", path, frames, listing(longer))
     scalars, varying_scalars = _scan_scalars(file, trajectories, frames, path)
-    return WellFile(
+    return DataFile(
         path=path,
-        dataset_name=(*texts(file.attrs.get("dataset_name", ())), path.stem)[0],
-        trajectories=trajectories,
+        layout=WELL,
+        name=(*texts(file.attrs.get("dataset_name", ())), path.stem)[0],
+        counts={"trajectory": trajectories},
+        frames=frames,
         coordinates=coordinates,
         time=time[:, :frames],
         boundaries=scan_boundaries(file, grid, trajectories, path),
@@ -191,15 +153,13 @@ def _fitted(
 
 
 def _scan_field(
-    order: int, name: str, dataset: h5py.Dataset, sizes: dict[str, int], trajectories: int, path: Path
+    order: int, name: str, dataset: h5py.Dataset, sizes: dict[str, int], trajectories: int, path: Path, opener: Opener
 ) -> Field:
     shape, grid, axes = _frame_shape(dataset, trajectories), tuple(sizes.values()), list(sizes)
     sample_varying, time_varying = flag(dataset, "sample_varying"), flag(dataset, "time_varying")
     varying = np.resize(dataset.attrs.get("dim_varying", True), len(axes))
     kept = tuple(size if varies else 1 for size, varies in zip(grid, varying, strict=True))
     dropped = tuple(itertools.compress(grid, varying))
-    plain = dataset.dtype == np.float32 and dataset.file.filename == str(path)
-    offset = dataset.id.get_offset() if plain and dataset.id.get_storage_size() == dataset.nbytes else None
     # A flow in a plane may have a component across it.
     directions = [axes, [*axes, *(axis for axis in "xyz" if axis not in axes)][:3]]
     directions += [directions[1][:2], axes[:1]] if order == 1 else []
@@ -208,9 +168,12 @@ def _scan_field(
         tails = [(len(along),) * order, (len(along) ** order,), *[()] * (len(axes) == len(along) == 1)]
         if shape in [space + tail for tail in tails]:
             channels = tuple(components(name, along, order)) if order else (name,)
-            frames = dataset.shape[sample_varying] if time_varying else 1
-            stored = grid if space == grid else kept
-            return Field(name, order, channels, sample_varying, time_varying, stored, frames, offset)
+            spanned = axes if len(space) == len(axes) else itertools.compress(axes, varying)
+            roles: list[Any] = [("trajectory", "trajectory")] * sample_varying + [("time", "time")] * time_varying
+            roles += [(axis, "space") for axis in spanned] + [(None, "component")] * (len(shape) - len(space))
+            dims = tuple(Dim(size, dim, role=role) for size, (dim, role) in zip(dataset.shape, roles, strict=True))
+            array = hdf5_array(dataset, path, opener, f"t{order}_fields/{name}", dims, {})
+            return Field.whole(name, order, channels, array)
     raise InputError(
         f"a frame of {dataset.name} has shape {by(shape)}, which does not match the {by(grid)} grid"
         + (f" with {by((len(axes),) * order)} components" if order else "")
@@ -222,6 +185,6 @@ def _named_apart(fields: list[Field], path: Path) -> tuple[Field, ...]:
     for index, field in enumerate(fields):
         if taken := set(field.channels) & {name for later in fields[index + 1 :] for name in later.channels}:
             renamed = tuple(f"t{field.order}_{name}" for name in field.channels)
-            log.warning("%s: two fields have a %s, so /%s is read as %s", path, min(taken), field.key, listing(renamed))
+            log.warning("%s: two fields have a %s, so /%s is read as %s", path, min(taken), field.array.key, listing(renamed))
             fields[index] = dataclasses.replace(field, channels=renamed)
     return tuple(fields)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.trajectory import Boundaries, Boundary
-from jaxretro.data.hdf5 import attribute, member, names_in, reading, require_numbers, texts
+from jaxretro.data.reading.hdf5 import attribute, member, names_in, reading, require_numbers, texts
 
 log = logging.getLogger(__name__)
 

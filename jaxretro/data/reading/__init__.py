@@ -1,0 +1,1 @@
+"""From files of any layout to the trajectories that they hold."""
