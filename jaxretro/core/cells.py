@@ -16,8 +16,8 @@ _EVEN = 1e-3  # by how much, beyond rounding, the steps of an even axis may diff
 
 
 def solid_under(mask: Float[np.ndarray, "*space"], missing: Bool[np.ndarray, "*space"]) -> np.ndarray | None:
-    """The side of a mask on which a frame's `missing` values lie, if it has any and they lie on one side only."""
-    sides = (side for side in (mask != 0, mask == 0) if missing.any() and side[missing].all() and not side.all())
+    """The side of a mask that a frame's `missing` values mostly cover. A stray NaN must not make the fluid solid."""
+    sides = (side for side in (mask != 0, mask == 0) if 2 * missing[side].sum() > side.sum() and not side.all())
     return next(sides, None)
 
 

@@ -30,7 +30,9 @@ class Opened(Origin, ABC):
 def lacking_boundaries(trajectory: Trajectory, model: str) -> InputError:
     said = f"{trajectory.source} has no boundary types, which {model} needs"
     if not isinstance(trajectory.dataset, Opened) or trajectory.dataset.description is None:
-        return InputError(f"{said}; pass boundaries=, with periodic, wall or open for each of {listing(trajectory.axes)}")
+        return InputError(
+            f"{said}; pass boundaries=, with periodic, wall or open for each of {listing(trajectory.axes)}"
+        )
     example = ["periodic"] * (len(trajectory.axes) - 1) + ["wall"]
     return InputError(
         f"{said}. Write a line like this in {trajectory.dataset.description}, with periodic, wall, open or a "

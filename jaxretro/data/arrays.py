@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxretro._util.errors import InputError, by, listing
+from jaxretro.core.cells import MASK, solid_under
 from jaxretro.core.trajectory import Stored, Trajectory
 
 #: The interval between frames, or each frame's time.
@@ -91,12 +92,20 @@ def _split(split: str, data: Any, description: Description) -> list[Trajectory]:
             scalars={name: values[index] for name, values in scalars.items()},
             constant_fields=description.constant_fields,
             constant_names=description.constant_names,
+            solid=_solid(fields, description),
             time=_times(_of_split(description.time, split), fields.shape[0]),
             coordinates=description.coordinates,
             source=f"trajectory {index} of the {split} split",
         )
         for index, fields in enumerate(unread)
     ]
+
+
+def _solid(fields: _Unread, description: Description) -> np.ndarray | None:
+    names, constants = list(description.constant_names or ()), description.constant_fields
+    if MASK not in names or np.shape(constants) != (*fields.shape[1:-1], len(names)) or not fields.frames:
+        return None
+    return solid_under(np.asarray(constants)[..., names.index(MASK)], np.isnan(fields[:1]).any(axis=(0, -1)))
 
 
 def _check_array(source: str, array: Any, leading: tuple[str, ...], description: Description) -> None:

@@ -72,7 +72,7 @@ class Dataset(Sequence[Trajectory]):
             scalars={name: values[index] for name, values in file.scalars.items()},
             constant_fields=StoredFields(reader, index, None) if file.constant else None,
             constant_names=channels_of(file.constant),
-            solid=StoredSolid(reader, index) if reader.may_have_solid else None,
+            solid=StoredSolid(reader, index) if reader.has_solid else None,
             varying_scalars={name: values[index, part] for name, values in file.varying_scalars.items()},
             time=None if file.time is None else file.time[index, part],
             coordinates={axis: points[index] for axis, points in file.coordinates.items()},
@@ -155,7 +155,9 @@ def _aligned(file: DataFile, first: DataFile) -> DataFile:
     for name, attributes in file.attributes.items():
         units = {each.get("units") for each in (attributes, first.attributes.get(name, {}))} - {None}
         if name != "time" and len(units) > 1:
-            raise InputError(f"{first} and {file} have {name} in different units, {listing(sorted(map(str, units)))}. If those mean the same, give one in `units`")
+            raise InputError(
+                f"{first} and {file} have {name} in different units, {listing(sorted(map(str, units)))}. If those mean the same, give one in `units`"
+            )
     try:
         clocks = (each.attributes.get("time", {}) for each in (file, first))
         time = None if file.time is None else in_units(file.time, *clocks)

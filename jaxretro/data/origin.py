@@ -40,15 +40,22 @@ class DatasetOrigin(Opened):
     @classmethod
     def of(cls, source: Source, first: DataFile, opener: Callable[[Source, str], Any]) -> "DatasetOrigin":
         told = parse(Layout, source.told, source.description)
-        is_as_stored = not (told.splits or told.mask or told.files) and all(new == old for new, old in told.chosen.items())
-        is_lone = is_store(source.path) and source.root == source.path.parent and (first.layout != WELL or bool(told.splits))
+        is_as_stored = not (told.splits or told.mask or told.files) and all(
+            new == old for new, old in told.chosen.items()
+        )
+        is_lone = (
+            is_store(source.path) and source.root == source.path.parent and (first.layout != WELL or bool(told.splits))
+        )
         in_memory = source.path == IN_MEMORY
         return cls(
             name=first.name or ("data" if in_memory else source.path.stem if is_lone else source.root.name),
             root=source.root,
             fields=first.fields,
             identity=(source if in_memory else source.path if is_lone else None, repr(told)),
-            has_own_statistics=first.layout == WELL and is_as_stored and math.isnan(told.fill_value or math.nan) and told.fill_value != 0,
+            has_own_statistics=first.layout == WELL
+            and is_as_stored
+            and math.isnan(told.fill_value or math.nan)
+            and told.fill_value != 0,
             source=source,
             opener=opener,
             symmetries=told.symmetries,
@@ -99,7 +106,9 @@ class DatasetOrigin(Opened):
                 )
             path = self.statistics_file
             stored = still_valid(read_statistics(path, self.fields), measure) if path else {}
-        varying, constant = (channels_of(each for each in self.fields if each.time_varying == kind) for kind in (True, False))
+        varying, constant = (
+            channels_of(each for each in self.fields if each.time_varying == kind) for kind in (True, False)
+        )
         if is_complete(stored, varying, constant) or not (train := self.split("train")):
             return stored or None
         return completed(stored, train, measure)
@@ -109,4 +118,6 @@ class DatasetOrigin(Opened):
         paths = [Path(file) if Path(file).is_absolute() else self.root / file.lstrip("./")]
         if Path(file).name != FILE:  # ours of that name describes the raw fields
             paths.append(self.root / Path(file).name)
-        return next((path for path in paths if path.is_file() and (path != self.root / FILE or self.has_own_statistics)), None)
+        return next(
+            (path for path in paths if path.is_file() and (path != self.root / FILE or self.has_own_statistics)), None
+        )

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,9 @@ from jaxtyping import ArrayLike, Float
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro._util.files import require_free, staged
+from jaxretro._util.settings import unparse, write_yaml
 from jaxretro.core.components import components, find_tensors, lone_channels
+from jaxretro.core.origins import DESCRIPTION
 from jaxretro.core.spans import frames_per_read
 from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.arrays import Description, Times, as_trajectories
@@ -56,7 +59,7 @@ def write_well(
         scalars: parameters by name: one number, or one per trajectory, which several splits give by split.
         time: the interval between frames, 1 by default; or each frame's time; or either by split.
         coordinates: the grid points of each space axis, by the axis's name; by default x, y and z count from 0.
-        constant_fields: `(*space, channel)`, the fields that do not change.
+        constant_fields: `(*space, channel)`, the fields that do not change. Under one named `mask`, fields may be NaN.
         constant_names: one per constant channel.
         dataset_name: by default the one that the trajectories share; if they have none, the folder's name.
     """
@@ -76,12 +79,15 @@ def write_well(
         _require_alike(first, trajectory)
     _check_names(name, first)
     _warn_of_reordering(path, first)
+    told = _description(list(itertools.chain(*splits.values())))
 
     with staged(path) as draft:
         for split, trajectories in splits.items():
             done = 0
             for _, run in itertools.groupby(trajectories, _shared_in_a_file):
                 done += _write_file(chunk_path(draft, split, name, done), name, list(run))
+        if told:
+            write_yaml(draft / DESCRIPTION, told)
         if "train" in splits:
             add_statistics(draft)
         require_free(path)  # again, since writing takes a while
@@ -95,6 +101,23 @@ def _default_name(path: Path, splits: Mapping[str, Sequence[Trajectory]]) -> str
             f"the trajectories come from the datasets {listing(map(repr, sorted(names)))}; pass dataset_name="
         )
     return names.pop() or path.resolve().name.lstrip(".")
+
+
+def _description(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    """What The Well's format has no place for."""
+    first, told = trajectories[0], dict[str, Any]()
+    known = {*(first.names or ()), *(first.constant_names or ()), *first.axes, *first.scalars, "time"}
+    said = {(each.dataset.symmetries, frozenset(each.dataset.attributes)) for each in trajectories}
+    if len(said - {(None, frozenset())}) > 1:
+        raise InputError("the trajectories come from datasets with different units or symmetries")
+    origin = next(
+        (each.dataset for each in trajectories if each.dataset.symmetries or each.dataset.attributes), first.dataset
+    )
+    if attributes := {name: origin.attributes_of(name) for name, *_ in origin.attributes if name in known}:
+        told["attributes"] = attributes
+    if origin.symmetries:
+        told["symmetries"] = unparse(origin.symmetries)
+    return told | ({"fill_value": math.nan} if any(each.has_solid for each in trajectories) else {})
 
 
 def _check_trajectory(trajectory: Trajectory) -> None:
@@ -203,14 +226,16 @@ def _write_file(path: Path, name: str, trajectories: Sequence[Trajectory]) -> in
         for index, trajectory in enumerate(trajectories):
             size = frames_per_read(trajectory)
             for frames in (slice(start, start + size) for start in range(0, len(trajectory), size)):
-                _store(stored, (index, frames), trajectory[frames].fields, varying, trajectory.source)
-            _store(stored, (index,), trajectory.constant_fields, constant, trajectory.source)
+                _store(stored, (index, frames), trajectory[frames].fields, varying, trajectory)
+            _store(stored, (index,), trajectory.constant_fields, constant, trajectory)
     return count
 
 
-def _store(stored: Mapping[str, h5py.Dataset], place: tuple, channels: Any, layout: Layout, source: str) -> None:
+def _store(stored: Mapping[str, h5py.Dataset], place: tuple, channels: Any, layout: Layout, of: Trajectory) -> None:
+    solid = of.solid
     for field, where in layout.items():
         values = np.asarray(channels).take(where, axis=-1)
-        if not np.isfinite(values).all():
-            raise InputError(f"{source}: {field} has values that are missing, not finite, or too large for float32")
+        finite = np.isfinite(values).all(axis=tuple(range(-where.ndim, 0)))
+        if not (finite if solid is None else finite | np.asarray(solid)).all():
+            raise InputError(f"{of.source}: {field} has values that are missing, not finite, or too large for float32")
         stored[field][place] = values

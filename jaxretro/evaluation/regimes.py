@@ -16,11 +16,17 @@ _VISCOELASTIC = re.compile(r"viscoelastic_instability_(?:v\d+_)?(?:(?P<chaotic>E
 def find_regimes(datasets: Sequence[Dataset]) -> list[list[str]]:
     """For each trajectory of each dataset: the paper's viscoelastic regime, else its dataset or its Well file."""
     origins = [dataset.origin for dataset in datasets]
-    paths = [each.root if data.layout == WELL else each.source.path for each, data in zip(origins, datasets, strict=True)]
+    paths = [
+        each.root if data.layout == WELL else each.source.path for each, data in zip(origins, datasets, strict=True)
+    ]
     names = [path.name for path in paths] if len({path.name for path in paths}) == len(paths) else list(map(str, paths))
     regimes = [
         [
-            _regime(place.file.path.stem if dataset.layout == WELL else "", dataset.name, name if len(set(names)) > 1 else None)
+            _regime(
+                place.file.path.stem if dataset.layout == WELL else "",
+                dataset.name,
+                name if len(set(names)) > 1 else None,
+            )
             for place in dataset.places
         ]
         for dataset, name in zip(datasets, names, strict=True)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.lola.config import LabelConfig
+from jaxretro.core.origins import lacking_boundaries
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import Arrays
 
@@ -57,7 +58,7 @@ def _of_what_varies(config: LabelConfig, data: Sequence[Trajectory]) -> LabelCon
 
 def read_label(config: LabelConfig, trajectory: Trajectory) -> Float[np.ndarray | Array, " feature"]:
     if config.boundaries and trajectory.boundaries is None:
-        raise InputError(f"{trajectory.source} has no boundaries, which this simulator takes; pass boundaries=")
+        raise lacking_boundaries(trajectory, "this simulator")
     values, xp = _scalars(config, trajectory)
     if isinstance(config.scales, tuple) and config.scales:
         values = [(value - mean) / std for value, (mean, std) in zip(values, config.scales, strict=True)]

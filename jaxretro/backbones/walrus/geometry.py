@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.backbones.walrus.config import WalrusConfig
+from jaxretro.core.origins import lacking_boundaries
 from jaxretro.core.trajectory import Boundary, Trajectory
 
 #: The sides of the outer and the inner kernel. They are fixed, and a patch size only chooses their strides.
@@ -86,7 +87,7 @@ def read_axes(config: WalrusConfig, trajectory: Trajectory) -> tuple[Axis, ...]:
     if (config.forced_dimension or len(slots)) not in config.dimensions:
         raise InputError(f"{source} is {len(slots)}D, but this Walrus has no encoder and decoder for that")
     if trajectory.boundaries is None:
-        raise InputError(f"{source} has no boundary types, which Walrus needs; pass boundaries=")
+        raise lacking_boundaries(trajectory, "Walrus")
     if any(low != high == Boundary.PERIODIC for low, high in trajectory.boundaries):
         raise InputError(f"{source} has an axis that is periodic at its high end only")
     patches = _patches(config, [grid[slot] for slot in slots], f"{source} has a {by(grid)} grid")

@@ -28,7 +28,9 @@ def amended(file: DataFile, layout: Layout, store: Store | None, label: str) -> 
         pairs = [pair for new, old in layout.chosen.items() for pair in _choose(file, new, old)]
         fields = [field for field, _ in pairs]
         renamed = (each for field, old in pairs for each in zip(field.channels, old, strict=True))
-        attributes = {key: attributes.get(key, {}) for key in (*axes, "time")} | {new: attributes.get(old, {}) for new, old in renamed}
+        attributes = {key: attributes.get(key, {}) for key in (*axes, "time")} | {
+            new: attributes.get(old, {}) for new, old in renamed
+        }
     channels = channels_of(fields)
     if twice := sorted({name for name in channels if channels.count(name) > 1}):
         raise InputError(f"two channels are called {listing(twice)}; name them apart in `channels` or `fields`")
@@ -49,7 +51,7 @@ def amended(file: DataFile, layout: Layout, store: Store | None, label: str) -> 
         varying_scalars=varying_scalars,
         attributes=_attributes(attributes, layout, fields, (*axes, "time", *scalars, *varying_scalars)),
         masks=_masks(file, layout.mask),
-        solid_where=layout.mask and ("zero" if layout.mask.startswith("not ") else "nonzero") or None,
+        solid_where=(layout.mask and ("zero" if layout.mask.startswith("not ") else "nonzero")) or None,
         fill_value=layout.fill_value,
     )
 
@@ -118,7 +120,9 @@ def _boundaries(file: DataFile, axes: Sequence[str], given: Any) -> Sequence[Bou
     return [tuple((ends | told)[axis] for axis in axes) for ends in own or [{}]] * (1 if own else file.trajectories)
 
 
-def _scalars(file: DataFile, layout: Layout, store: Store | None, label: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _scalars(
+    file: DataFile, layout: Layout, store: Store | None, label: str
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     constant, varying = dict(file.scalars), dict(file.varying_scalars)
     for name, given in layout.scalars.items():
         values: Any = given
@@ -147,16 +151,25 @@ def _scalars(file: DataFile, layout: Layout, store: Store | None, label: str) ->
             continue
         values = np.ravel(values)
         if values.dtype.kind not in "biuf" or len(values) not in (1, file.trajectories):
-            raise InputError(f"the scalar {name} must be one number, or one for each of {file.trajectories} trajectories")
+            raise InputError(
+                f"the scalar {name} must be one number, or one for each of {file.trajectories} trajectories"
+            )
         constant[name] = np.broadcast_to(values.astype(np.float32), file.trajectories)
     return constant, varying
 
 
-def _attributes(own: Mapping[str, dict[str, str]], layout: Layout, fields: Sequence[Field], others: Sequence[str]) -> dict[str, dict[str, str]]:
+def _attributes(
+    own: Mapping[str, dict[str, str]], layout: Layout, fields: Sequence[Field], others: Sequence[str]
+) -> dict[str, dict[str, str]]:
     """What is said of a vector or a tensor holds for its components."""
     channels, attributes = channels_of(fields), dict(own)
-    for name, given in [*layout.attributes.items(), *((name, {"units": units}) for name, units in layout.units.items())]:
-        owners = [name] if name in (*channels, *others) else [each for each in channels if each.rpartition("_")[0] == name]
+    for name, given in [
+        *layout.attributes.items(),
+        *((name, {"units": units}) for name, units in layout.units.items()),
+    ]:
+        owners = (
+            [name] if name in (*channels, *others) else [each for each in channels if each.rpartition("_")[0] == name]
+        )
         _require_known("units` or `attributes", [] if owners else [name], (*channels, *others))
         attributes |= {owner: attributes.get(owner, {}) | given for owner in owners}
     return attributes

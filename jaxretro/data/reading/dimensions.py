@@ -31,7 +31,9 @@ def with_roles(store: Store, layout: Known) -> Store:
     renames = {old: new for old, new in table.items() if isinstance(new, str)}
     present = {dim.name for array in store.arrays.values() for dim in array.dims}
     if absent := [old for old in renames if old not in present]:
-        raise InputError(f"`dimensions` names {listing(absent)}, but the file's are {listing(sorted(filter(None, present)))}")
+        raise InputError(
+            f"`dimensions` names {listing(absent)}, but the file's are {listing(sorted(filter(None, present)))}"
+        )
     for key, names in listed.items():  # for the arrays that share these dimensions
         renames = {dim.name: new for dim, new in zip(store.arrays[key].dims, names, strict=True) if dim.name} | renames
     if layout.time in present - {None}:
@@ -41,7 +43,9 @@ def with_roles(store: Store, layout: Known) -> Store:
         array = store.arrays[key]
         given = listed.get(key) or [renames.get(dim.name or "") for dim in array.dims]
         dims = tuple(
-            _named(dim, new, layout) if new else dim._replace(role=_role(dim, store, layout, "time" in renames.values()))
+            _named(dim, new, layout)
+            if new
+            else dim._replace(role=_role(dim, store, layout, "time" in renames.values()))
             for dim, new in zip(array.dims, given, strict=True)
         )
         arrays[key] = dataclasses.replace(array, dims=dims)

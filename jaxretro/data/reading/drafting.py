@@ -38,7 +38,9 @@ def _draft(arrays: Sequence[Array], may_have_groups: bool) -> dict[str, Any]:
     if may_have_groups and len(stems) == 1 < len(groups):  # numbered alike, so each is a trajectory
         first, draft["groups"] = f"{min(groups)}/", stems.pop()
         by_key = {key.removeprefix(first): array for key, array in by_key.items() if key.startswith(first)}
-    largest = max(by_key.values(), key=lambda array: (sum(size > 1 for size in array.shape), len(array.dims), array.shape))
+    largest = max(
+        by_key.values(), key=lambda array: (sum(size > 1 for size in array.shape), len(array.dims), array.shape)
+    )
     lists = {key: array.shape[0] for key, array in by_key.items() if len(array.dims) == 1}
     names = _guess(largest, lists, "groups" in draft)
     if all(dim.name for dim in largest.dims):
@@ -81,7 +83,9 @@ def _guess(array: Array, lists: dict[str, int], is_one_trajectory: bool) -> list
         spare = len(free()) + names.count("space") > 3 and "trajectory" not in names and not is_one_trajectory
         names[(free() or [0])[spare and len(free()) > 1]] = "time"
     for place in reversed(free()):
-        is_space = names.count("space") < 3 and (place > names.index("time") or names[-1] == "time" or "space" not in names)
+        is_space = names.count("space") < 3 and (
+            place > names.index("time") or names[-1] == "time" or "space" not in names
+        )
         names[place] = "space" if is_space else "member" if "trajectory" in names else "trajectory"
     letters = iter("xyz")
     return [next(letters) if name == "space" else name for name in names]

@@ -52,7 +52,9 @@ def find_axes(store: Store, arrays: dict[str, Array], layout: Known) -> list[Dim
     if len(most) > 3 or len({dim.name for dim in most}) < len(most):
         raise InputError(f"there must be one to three different space axes, not {listing(most)}; name them in `axes`")
     fitting = [name for name, array in series.items() if lies_on(array, most)]
-    if others := [array for name, array in series.items() if name not in fitting and len(array.having("space")) == len(most)]:
+    if others := [
+        array for name, array in series.items() if name not in fitting and len(array.having("space")) == len(most)
+    ]:
         raise InputError(
             f"{series[fitting[0]]} and {others[0]} lie on different grids. Choose those of one in dataset.yaml:\n\n"
             f"fields: [{', '.join(fitting)}]"
@@ -76,7 +78,9 @@ def _require_values(name: str, array: Array, arrays: dict[str, Array]) -> None:
         return not (flags.all() if hasattr(flags, "all") else flags)
 
     if (is_spectral(array) or not array.is_real) and len(array.dims) > 1:
-        others = [key for key, each in arrays.items() if each.is_real and not is_spectral(each) and each.having("space")]
+        others = [
+            key for key, each in arrays.items() if each.is_real and not is_spectral(each) and each.having("space")
+        ]
         what = "is stored as spectral coefficients" if is_spectral(array) else "holds complex numbers or coefficients"
         raise InputError(
             f"{name} {what}, but a simulator needs real values on the grid (in Dedalus, add_task(..., layout='g'))"
@@ -105,7 +109,7 @@ def _given_channels(name: str, array: Array, count: int, layout: Known) -> list[
     if isinstance(layout.channels, dict):
         given = layout.channels.get(array.key) or layout.channels.get(name, ())
     else:
-        given = layout.channels if count > 1 or len(layout.channels) == 1 and array.having("time") else ()
+        given = layout.channels if count > 1 or (len(layout.channels) == 1 and array.having("time")) else ()
     kept = [each for each in given if len(given) == count or not (each or "").endswith("?")]
     if given and len(kept) != count:
         raise InputError(f"{array} has {count} channels, not the {len(given)} in `channels`: {listing(given)}")

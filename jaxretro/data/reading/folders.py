@@ -40,7 +40,11 @@ def find_files(path: Path, patterns: Sequence[str]) -> dict[str | None, list[Pat
 def _by_name(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
     """`train.nc` and `flow_test.npy` would otherwise both be trained on."""
     named = {
-        file: {SPLIT_NAMES[word] for word in re.findall("[a-z]+", str(file.relative_to(root)).lower()) if word in SPLIT_NAMES}
+        file: {
+            SPLIT_NAMES[word]
+            for word in re.findall("[a-z]+", str(file.relative_to(root)).lower())
+            if word in SPLIT_NAMES
+        }
         for file in files
     }
     present = {split for splits in named.values() for split in splits}
@@ -76,7 +80,11 @@ def _candidates(folder: Path, root: Path, patterns: Sequence[str], depth: int) -
     """Below a folder that holds files lie their parts, such as those of each of Dedalus's processes."""
     entries, found = _entries(folder), False
     for entry in entries:
-        if (kind := _kind(entry)) is None and is_store(entry) and any(each.endswith(entry.suffix or "/") for each in patterns):
+        if (
+            (kind := _kind(entry)) is None
+            and is_store(entry)
+            and any(each.endswith(entry.suffix or "/") for each in patterns)
+        ):
             kind = len(_KINDS)
         label = entry.relative_to(root).as_posix()
         if kind is not None and (not patterns or any(matches(label, pattern) for pattern in patterns)):
@@ -119,6 +127,10 @@ def enclosing_dataset(path: Path) -> Path | None:
 def left_out(path: Path, read: Sequence[Path]) -> list[Path]:
     """The files beside those that are read, and the folders beside theirs, that hold data too."""
     used = {each for file in read for each in (file, *file.parents)}
-    folders = sorted(each for each in used if each.is_relative_to(path) and not is_store(each))
+    folders = sorted(
+        each
+        for each in used
+        if each.is_relative_to(path) and each.is_dir() and not any(map(is_zarr, (each, each.parent)))
+    )
     others = (entry for folder in folders for entry in _entries(folder) if entry not in used)
     return [each for each in others if _kind(each) is not None or (each.is_dir() and _files(each, path, ()))]

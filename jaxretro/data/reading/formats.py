@@ -50,7 +50,9 @@ def xarray_store(data: Any, path: Path = IN_MEMORY) -> Store:
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=data.name or LONE)
     if not isinstance(data, xr.Dataset):
-        raise InputError(f"data must be a path or an xarray.Dataset, not {type(data).__name__}; see Trajectory for arrays")
+        raise InputError(
+            f"data must be a path or an xarray.Dataset, not {type(data).__name__}; see Trajectory for arrays"
+        )
     arrays = {}
     for key, variable in data.variables.items():
         variable = as_numbers(variable)
@@ -63,7 +65,15 @@ def xarray_store(data: Any, path: Path = IN_MEMORY) -> Store:
         files = () if path == IN_MEMORY else (path / str(key) if path.is_dir() else path,)
         chunk = variable.encoding.get("chunks") or variable.encoding.get("chunksizes")
         chunk = chunk if chunk and len(chunk) == len(dims) else None
-        arrays[str(key)] = Array(str(key), dims, variable.dtype, attributes, Held(variable, files), chunk, bool(fill_values(variable.encoding)))
+        arrays[str(key)] = Array(
+            str(key),
+            dims,
+            variable.dtype,
+            attributes,
+            Held(variable, files),
+            chunk,
+            bool(fill_values(variable.encoding)),
+        )
     return Store(path, arrays, {str(name): plain(value) for name, value in data.attrs.items()})
 
 
@@ -88,7 +98,9 @@ def _zarr(path: Path) -> Store:
     import_extra("zarr", "formats")
     with _opening(path, "a Zarr store with named dimensions"):
         # A consolidated description is out of date once frames are appended without it.
-        return xarray_store(xr.open_dataset(path, engine="zarr", decode_cf=False, cache=False, consolidated=False), path)
+        return xarray_store(
+            xr.open_dataset(path, engine="zarr", decode_cf=False, cache=False, consolidated=False), path
+        )
 
 
 def _netcdf5(path: Path) -> Store:
@@ -96,7 +108,9 @@ def _netcdf5(path: Path) -> Store:
 
     import_extra("netCDF4", "formats")
     with _opening(path, "NetCDF"):
-        return _with_default_fill(xarray_store(xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False), path))
+        return _with_default_fill(
+            xarray_store(xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False), path)
+        )
 
 
 def _netcdf3(path: Path) -> Store:

@@ -29,7 +29,9 @@ class FileReader:
         self.file = file
         self._solid: dict[int, np.ndarray | None] = {}
 
-    def read(self, fields: Sequence[Field], trajectory: int, frames: range, out: Float[np.ndarray, "time *space channel"]) -> None:
+    def read(
+        self, fields: Sequence[Field], trajectory: int, frames: range, out: Float[np.ndarray, "time *space channel"]
+    ) -> None:
         """As they are stored, with NaN for fill values."""
         channel = 0
         for array, group in itertools.groupby(fields, lambda field: field.array):
@@ -59,12 +61,22 @@ class FileReader:
         values, wanted = array.read(tuple(index)), [None, *self.file.coordinates]
         first = [places[name] for name in wanted if name in places]
         shape = [values.shape[places[name]] if name in places else 1 for name in wanted]
-        return values.transpose(first + [place for place in range(values.ndim) if place not in first]).reshape(*shape, -1)
+        return values.transpose(first + [place for place in range(values.ndim) if place not in first]).reshape(
+            *shape, -1
+        )
 
     @cached_property
-    def may_have_solid(self) -> bool:
+    def has_solid(self) -> bool:
+        """Unless the description says so, the first frame tells: that of the first trajectory with an obstacle."""
         file = self.file
-        return bool(file.masks) or file.fill_value is not None or any(field.array.is_filled for field in file.varying)
+        if file.solid_where or file.fill_value is not None:
+            return True
+        try:
+            own = [field for field in file.masks if field.array.having("trajectory")]
+            marked = (each for each in range(file.trajectories) if own and np.nan_to_num(self._first(own, each)).any())
+            return self.marks_itself or (bool(file.masks) and self._find_solid(next(marked, 0)) is not None)
+        except InputError:  # reading the frames will say so, and the audit goes on
+            return False
 
     @cached_property
     def marks_itself(self) -> bool:
@@ -75,7 +87,7 @@ class FileReader:
         return any(field.array.is_filled for field in file.varying) and bool(self._missing(0).any())
 
     def solid(self, trajectory: int) -> Bool[np.ndarray, "*space"] | None:
-        if not self.may_have_solid or not (self.file.masks or self.marks_itself):
+        if not self.has_solid:
             return None
         if self.file.solid_where and not self.file.masks[0].array.having("trajectory"):
             trajectory = 0
@@ -172,7 +184,11 @@ class StoredFields(Stored):
             if self.frames is None:
                 if file.fill_value:  # a zero is a mask's own
                     values[solid[None, ..., None] & (values == np.float32(file.fill_value))] = np.nan
-            elif self.reader.marks_itself and not file.masks and (filled := finite[:, solid].all(axis=-1).any(axis=-1)).any():
+            elif (
+                self.reader.marks_itself
+                and not file.masks
+                and (filled := finite[:, solid].all(axis=-1).any(axis=-1)).any()
+            ):
                 raise InputError(
                     f"{file}: trajectory {self.trajectory} has missing values in frame 0 where frame "
                     f"{frames[filled.argmax()]} has none. Solid cells must be the same in every frame"

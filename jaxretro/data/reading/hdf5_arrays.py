@@ -42,7 +42,12 @@ class _InHdf5:
     """Through h5py, or past it where the chunks need nothing of it."""
 
     def __init__(self, dataset: h5py.Dataset, path: Path, opener: Opener, filters: tuple[int, ...] | None) -> None:
-        self.paths, self._name, self._opener, self._filters = (path, *_sources(dataset, path)), dataset.name, opener, filters
+        self.paths, self._name, self._opener, self._filters = (
+            (path, *_sources(dataset, path)),
+            dataset.name,
+            opener,
+            filters,
+        )
         self._chunks: Chunked | None = None
         # Listing the chunks of a large file takes seconds, which a few reads would not win back.
         self._reads_to_go = dataset.size // math.prod(dataset.chunks or [1]) // _CHUNKS_WORTH_A_READ
@@ -54,7 +59,9 @@ class _InHdf5:
                 if self._reads_to_go < 0 and self._chunks is None:
                     self._chunks = self._list_chunks(self._filters)
         values = self._chunks and self._chunks.read(index)
-        return np.asarray(self._opener.arrays(self.paths[0])(self._name)[as_slices(index)]) if values is None else values
+        return (
+            np.asarray(self._opener.arrays(self.paths[0])(self._name)[as_slices(index)]) if values is None else values
+        )
 
     def _list_chunks(self, filters: tuple[int, ...]) -> Chunked:
         with open_hdf5(self.paths[0]) as file:

@@ -50,12 +50,21 @@ def join(stores: Sequence[Store], layout: Known) -> Store:
     """Files that hold the same arrays follow each other, and those that hold others stand side by side."""
     series = defaultdict(list)
     for store in stores:
-        series[frozenset(key for key, array in store.arrays.items() if array.having("space") and len(array.dims) > 1)].append(store)
-    whole = [_along_time(each, layout) if layout.join == "time" else _along_trajectories(each, layout) for each in series.values()]
+        series[
+            frozenset(key for key, array in store.arrays.items() if array.having("space") and len(array.dims) > 1)
+        ].append(store)
+    whole = [
+        _along_time(each, layout) if layout.join == "time" else _along_trajectories(each, layout)
+        for each in series.values()
+    ]
     arrays: dict[str, Array] = {}
     for store in whole:
         _require_same_points(whole[0], store, None)
-        if twice := [key for key in store.arrays if key in arrays and store.arrays[key].having("time") and len(arrays[key].dims) > 1]:
+        if twice := [
+            key
+            for key in store.arrays
+            if key in arrays and store.arrays[key].having("time") and len(arrays[key].dims) > 1
+        ]:
             raise InputError(f"{store} and {whole[0]} both hold {twice[0]}, but not the same other arrays")
         arrays |= {key: array for key, array in store.arrays.items() if key not in arrays}
     path = stores[0].path
@@ -101,7 +110,9 @@ def _along_time(stores: Sequence[Store], layout: Known) -> Store:
     whole = _concatenated([store for store, _ in kept], "time", [len(times) for _, times in kept])
     times = np.concatenate([times for _, times in kept])
     attributes = {key: value for key, value in clock.attributes.items() if key not in PACKING}
-    clock = Array(clock.key, (clock.dims[0]._replace(size=len(times), role="time"),), times.dtype, attributes, Held(times))
+    clock = Array(
+        clock.key, (clock.dims[0]._replace(size=len(times), role="time"),), times.dtype, attributes, Held(times)
+    )
     return dataclasses.replace(whole, arrays={**whole.arrays, clock.key: clock})
 
 
@@ -123,11 +134,15 @@ def _concatenated(stores: Sequence[Store], role: Role, counts: Sequence[int]) ->
         axis, parts = array.dims.index(along[0]), [store.arrays.get(key) for store in stores]
         for store, part in zip(stores, parts, strict=True):
             if part is None or _outline(part, axis) != _outline(array, axis):
-                raise InputError(f"the files do not fit together: {first} has {array}, and {store} {part or 'lacks it'}")
+                raise InputError(
+                    f"the files do not fit together: {first} has {array}, and {store} {part or 'lacks it'}"
+                )
         dims = (*array.dims[:axis], along[0]._replace(size=int(starts[-1])), *array.dims[axis + 1 :])
         attributes = {name: value for name, value in array.attributes.items() if name not in PACKING}  # parts unpack
         joined = _Joined([part for part in parts if part], axis, starts)
-        arrays[key] = dataclasses.replace(array, dims=dims, attributes=attributes, reader=joined, was_filled=array.is_filled)
+        arrays[key] = dataclasses.replace(
+            array, dims=dims, attributes=attributes, reader=joined, was_filled=array.is_filled
+        )
     return dataclasses.replace(first, arrays=arrays)
 
 
@@ -139,5 +154,11 @@ def _require_same_points(first: Store, other: Store, joined: Role | None) -> Non
     for key, array in first.arrays.items():
         theirs = other.arrays.get(key)
         is_shared = len(array.dims) == 1 and array.is_real and array.dims[0].role in {"space", "time"} - {joined}
-        if is_shared and theirs and theirs is not array and array.dims[0].coordinate == key and not np.array_equal(array.whole(), theirs.whole()):
+        if (
+            is_shared
+            and theirs
+            and theirs is not array
+            and array.dims[0].coordinate == key
+            and not np.array_equal(array.whole(), theirs.whole())
+        ):
             raise InputError(f"the files do not fit together: {first} and {other} differ in {key}")

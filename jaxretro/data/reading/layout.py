@@ -100,7 +100,8 @@ class Signature:
         if self.name and not re.search(rf"(?<![a-zA-Z0-9]){re.escape(self.name)}(?![a-zA-Z0-9])", where):
             return False
         return all(
-            fnmatch.filter(map(str, store.arrays.values()) if "(" in each else store.arrays, each) for each in self.arrays
+            fnmatch.filter(map(str, store.arrays.values()) if "(" in each else store.arrays, each)
+            for each in self.arrays
         )
 
 

@@ -14,7 +14,6 @@ from jaxretro.data.reading.dimensions import find_times, role_by_name
 from jaxretro.data.reading.fields import as_fields, find_axes, is_chosen, lies_on, steady, variables
 from jaxretro.data.reading.layout import Known
 
-
 Counts = Mapping[str | None, int]
 
 _KEPT_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "axis", "positive")
@@ -46,7 +45,9 @@ def scan_store(store: Store, layout: Known) -> DataFile:
     for field in fields:
         own = _kept(field.array)
         is_alone = all(dim.size == 1 for dim in field.array.having("channel", "component"))
-        attributes |= dict.fromkeys(field.channels, own if is_alone else {key: own[key] for key in own.keys() & {"units"}})
+        attributes |= dict.fromkeys(
+            field.channels, own if is_alone else {key: own[key] for key in own.keys() & {"units"}}
+        )
     return DataFile(
         path=store.path,
         group=store.group,
@@ -63,17 +64,25 @@ def scan_store(store: Store, layout: Known) -> DataFile:
     )
 
 
-def _fields(store: Store, arrays: dict[str, Array], axes: Sequence[Dim], layout: Known) -> tuple[list[Field], dict[str, str]]:
+def _fields(
+    store: Store, arrays: dict[str, Array], axes: Sequence[Dim], layout: Known
+) -> tuple[list[Field], dict[str, str]]:
     """One that lacks an axis, such as a mean profile, is a field only if it is asked for."""
     fields, left_out = [], {}
     auxiliary = {name for array in arrays.values() for name in str(array.attributes.get("coordinates", "")).split()}
     for name, array in arrays.items():
-        is_asked = layout.chosen and is_chosen(name, array, layout) or name == (layout.mask or "").removeprefix("not ")
+        is_asked = (layout.chosen and is_chosen(name, array, layout)) or name == (layout.mask or "").removeprefix(
+            "not "
+        )
         spans = len(array.having("space"))
         if lies_on(array, axes) and spans and (is_asked or spans == len(axes)):
             if is_asked or array.key not in auxiliary or array.having("time") or "mask" in name.lower():
                 fields += as_fields(name, array, store, layout)
-        elif not layout.chosen and name not in layout.scalars.values() and not (layout.labelled and array.key.startswith("scales/")):
+        elif (
+            not layout.chosen
+            and name not in layout.scalars.values()
+            and not (layout.labelled and array.key.startswith("scales/"))
+        ):
             reason = "has a dimension that nothing explains" if array.having(None) else "does not fill the grid"
             left_out[name] = f"{array}, which {reason}"
     return fields, left_out
@@ -109,7 +118,11 @@ def _rows(array: Array, counts: Counts) -> Float[np.ndarray, "trajectory _"]:
         raise InputError(f"{array} must be a list of numbers")
     if array.having(None) and math.prod(array.shape[:-1]) not in (1, total):
         raise InputError(f"{array} must be one list, or one for each of {total} trajectories")
-    values = array.whole().reshape(-1, array.shape[-1] or 1) if array.having(None) or len(array.dims) == 1 else per_trajectory(array, counts)
+    values = (
+        array.whole().reshape(-1, array.shape[-1] or 1)
+        if array.having(None) or len(array.dims) == 1
+        else per_trajectory(array, counts)
+    )
     values = values.astype(np.float32 if values.dtype.newbyteorder("=") == np.float32 else np.float64, copy=False)
     return np.broadcast_to(values, (total, values.shape[1])) if values.size else np.empty((total, 0))
 

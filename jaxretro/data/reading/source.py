@@ -23,7 +23,16 @@ from jaxretro.data.reading.formats import IN_MEMORY, LONE, open_store, xarray_st
 from jaxretro.data.reading.hdf5_arrays import Opener
 from jaxretro.data.reading.joining import SET, join
 from jaxretro.data.reading.layout import (
-    SPLIT_NAMES, SPLITS, WELL, Known, checked, combined, find_description, overlaid, read_description, recognise,
+    SPLIT_NAMES,
+    SPLITS,
+    WELL,
+    Known,
+    checked,
+    combined,
+    find_description,
+    overlaid,
+    read_description,
+    recognise,
 )
 from jaxretro.data.reading.scanning import scan_store
 from jaxretro.data.reading.splits import Place, divided, fit_published, places_in, require_all_pieces
@@ -207,7 +216,10 @@ def _groups(store: Store, pattern: str | None) -> list[Store]:
     for key, array in store.arrays.items():
         group, _, inner = key.partition("/")
         if inner and (fnmatchcase(group, pattern) if pattern else group in SPLIT_NAMES):
-            dims = tuple(dim._replace(coordinate=dim.coordinate and dim.coordinate.removeprefix(f"{group}/")) for dim in array.dims)
+            dims = tuple(
+                dim._replace(coordinate=dim.coordinate and dim.coordinate.removeprefix(f"{group}/"))
+                for dim in array.dims
+            )
             members[group][inner] = dataclasses.replace(array, key=inner, dims=dims)
     if not members:
         if pattern:

@@ -29,9 +29,14 @@ def divided(places: list[Place], splits: Splits, label: Callable[[DataFile], str
     if any(isinstance(share, tuple) for share in splits.shares.values()):
         return _by_name(places, splits, label)
     if splits.by == "trajectory":
-        return {split: places[each.start : each.stop] for split, each in _cut(len(places), splits, 1, "trajectories").items()}
+        return {
+            split: places[each.start : each.stop]
+            for split, each in _cut(len(places), splits, 1, "trajectories").items()
+        }
     cuts = [_cut(len(place.frames), splits, 2, f"frames of {place.file}") for place in places]
-    return {split: [place._replace(frames=cut[split]) for place, cut in zip(places, cuts, strict=True)] for split in cuts[0]}
+    return {
+        split: [place._replace(frames=cut[split]) for place, cut in zip(places, cuts, strict=True)] for split in cuts[0]
+    }
 
 
 def _cut(total: int, splits: Splits, fewest: int, what: str) -> dict[str, range]:
@@ -39,7 +44,9 @@ def _cut(total: int, splits: Splits, fewest: int, what: str) -> dict[str, range]
     shares, gap = splits.shares, splits.gap or 0
     names = [split for split in SPLITS if split in shares or (split == "train" and splits.train is None)]
     usable = total - gap * (len(names) - 1)
-    counts = {split: share if isinstance(share, int) else max(round(share * usable), 1) for split, share in shares.items()}
+    counts = {
+        split: share if isinstance(share, int) else max(round(share * usable), 1) for split, share in shares.items()
+    }
     rest = usable - sum(count for split, count in counts.items() if split != "train")
     if "train" in names:  # fractions that add up to 1 may not once they are rounded
         fills = isinstance(splits.train, float) and abs(sum(shares.values()) - 1) < 1e-9

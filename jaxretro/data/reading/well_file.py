@@ -16,9 +16,9 @@ from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.components import components
 from jaxretro.data.reading.arrays import Dim
 from jaxretro.data.reading.contents import DataFile, Field
+from jaxretro.data.reading.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
 from jaxretro.data.reading.hdf5_arrays import Opener, hdf5_array
 from jaxretro.data.reading.layout import WELL
-from jaxretro.data.reading.hdf5 import attribute, flag, member, names_in, open_hdf5, reading, require_numbers, texts
 from jaxretro.data.reading.well_boundaries import scan_boundaries
 
 log = logging.getLogger(__name__)
@@ -185,6 +185,8 @@ def _named_apart(fields: list[Field], path: Path) -> tuple[Field, ...]:
     for index, field in enumerate(fields):
         if taken := set(field.channels) & {name for later in fields[index + 1 :] for name in later.channels}:
             renamed = tuple(f"t{field.order}_{name}" for name in field.channels)
-            log.warning("%s: two fields have a %s, so /%s is read as %s", path, min(taken), field.array.key, listing(renamed))
+            log.warning(
+                "%s: two fields have a %s, so /%s is read as %s", path, min(taken), field.array.key, listing(renamed)
+            )
             fields[index] = dataclasses.replace(field, channels=renamed)
     return tuple(fields)
