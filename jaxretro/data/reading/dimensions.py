@@ -16,7 +16,7 @@ _NAMES: dict[Role, str] = {
     "channel": r"channels?|fields?|variables?",
     "component": r"components?|vector|",
     "space": r"n?[xyz][123cfhtuvw]?|[xyz]_\w+|r?lat|r?lon|latitude|longitude|r|theta|phi|lev|plev|level|depth|height"
-    r"|south_north|west_east|bottom_top|(xi|eta|s)_rho",
+    r"|i|j|rows?|cols?|width|south_north|west_east|bottom_top|(xi|eta|s)_rho",
 }
 
 
@@ -33,6 +33,11 @@ def with_roles(store: Store, layout: Known) -> Store:
     if absent := [old for old in renames if old not in present]:
         raise InputError(
             f"`dimensions` names {listing(absent)}, but the file's are {listing(sorted(filter(None, present)))}"
+        )
+    known = {*present, *renames.values(), *(name for names in listed.values() for name in names)} - {None}
+    if known and not set(layout.axes) <= known:
+        raise InputError(
+            f"`axes` lists {listing(layout.axes)}, but the dimensions are {listing(sorted(map(str, known)))}"
         )
     for key, names in listed.items():  # for the arrays that share these dimensions
         renames = {dim.name: new for dim, new in zip(store.arrays[key].dims, names, strict=True) if dim.name} | renames
@@ -81,7 +86,7 @@ def _role(dim: Dim, store: Store, layout: Known, has_time: bool) -> Role | None:
     role = role_by_name(dim.name) or _role_by_attributes(points.attributes if points else {})
     if dim.name == "" and not layout.labelled:
         role = None
-    if role is None and layout.labelled:
+    if role is None and layout.labelled and not (points and points.dims[0].name == dim.name):
         role = "space"
     if (role == "time" and has_time) or (role == "space" and (layout.axes or dim.size == 1)):
         role = None

@@ -76,7 +76,8 @@ def _guess(array: Array, lists: dict[str, int], is_one_trajectory: bool) -> list
         return [place for place, name in enumerate(names) if name is None]
 
     if "channel" not in names and len(shape) > 3:
-        short = [place for place in free() if place >= 2 - is_one_trajectory and shape[place] <= _MOST_CHANNELS]
+        earliest = 1 if is_one_trajectory or (len(shape) == 4 and shape[1] <= 3) else 2
+        short = [place for place in free() if place >= earliest and shape[place] <= _MOST_CHANNELS]
         if short and (place := min(short, key=lambda place: shape[place])) and shape[place] < max(shape[2:]):
             names[place] = "channel"
     if "time" not in names:

@@ -51,7 +51,9 @@ def find_axes(store: Store, arrays: dict[str, Array], layout: Known) -> list[Dim
     most = max((array.having("space") for array in series.values()), key=len)
     if len(most) > 3 or len({dim.name for dim in most}) < len(most):
         raise InputError(f"there must be one to three different space axes, not {listing(most)}; name them in `axes`")
-    fitting = [name for name, array in series.items() if lies_on(array, most)]
+    fitting = [
+        name for name, array in series.items() if lies_on(array, most) and len(array.having("space")) == len(most)
+    ]
     if others := [
         array for name, array in series.items() if name not in fitting and len(array.having("space")) == len(most)
     ]:

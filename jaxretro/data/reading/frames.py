@@ -106,8 +106,9 @@ class FileReader:
             return solid
         if not (missing := self._missing(trajectory)).any() or missing.all():
             return None
-        under = next((side for mask in masks if (side := solid_under(mask, missing)) is not None), None)
-        return missing if under is None and self.marks_itself else under
+        if self.marks_itself:
+            return missing
+        return next((side for mask in masks if (side := solid_under(mask, missing)) is not None), None)
 
     def _missing(self, trajectory: int) -> Bool[np.ndarray, "*space"]:
         return np.isnan(self._first(self.file.varying, trajectory)).any(axis=-1)
@@ -184,11 +185,7 @@ class StoredFields(Stored):
             if self.frames is None:
                 if file.fill_value:  # a zero is a mask's own
                     values[solid[None, ..., None] & (values == np.float32(file.fill_value))] = np.nan
-            elif (
-                self.reader.marks_itself
-                and not file.masks
-                and (filled := finite[:, solid].all(axis=-1).any(axis=-1)).any()
-            ):
+            elif self.reader.marks_itself and (filled := finite[:, solid].all(axis=-1).any(axis=-1)).any():
                 raise InputError(
                     f"{file}: trajectory {self.trajectory} has missing values in frame 0 where frame "
                     f"{frames[filled.argmax()]} has none. Solid cells must be the same in every frame"

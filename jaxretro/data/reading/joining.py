@@ -147,7 +147,7 @@ def _concatenated(stores: Sequence[Store], role: Role, counts: Sequence[int]) ->
 
 
 def _outline(array: Array, axis: int) -> list[Dim]:
-    return [dim._replace(coordinate=None, size=dim.size * (place != axis)) for place, dim in enumerate(array.dims)]
+    return [dim._replace(coordinate=None, size=0) if place == axis else dim for place, dim in enumerate(array.dims)]
 
 
 def _require_same_points(first: Store, other: Store, joined: Role | None) -> None:

@@ -168,6 +168,8 @@ class Source:
                     f"with `files` in {DESCRIPTION}"
                 )
             with _naming(store):
+                if path != self.path and str(store.attributes.get("history")).startswith("Written by jaxretro"):
+                    raise InputError(f"this is a forecast among the data; move it, or choose `files` in {DESCRIPTION}")
                 if layout.steady:
                     raise steady(f"{layout.layout} has one solution for each sample")
                 if layout.join == "fields" and LONE in store.arrays:
