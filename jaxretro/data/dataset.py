@@ -123,7 +123,8 @@ def _open_split(source: Source, split: str | None) -> Dataset:
     if not source.splits and split not in (None, "train"):
         raise InputError(
             f"{source.path} has no splits, so none named {split!r}. To make some, write in dataset.yaml: "
-            "`splits: {valid: 0.1, test: 0.1}`, or for one long run, `splits: {by: time, gap: 10, valid: 0.1, test: 0.1}`"
+            "`splits: {valid: 0.1, test: 0.1}`, or for one long run, "
+            "`splits: {by: time, gap: 10, valid: 0.1, test: 0.1}`"
         )
     data = Dataset(source, split if source.splits else None)
     if data.files[0].left_out:
@@ -156,7 +157,8 @@ def _aligned(file: DataFile, first: DataFile) -> DataFile:
         units = {each.get("units") for each in (attributes, first.attributes.get(name, {}))} - {None}
         if name != "time" and len(units) > 1:
             raise InputError(
-                f"{first} and {file} have {name} in different units, {listing(sorted(map(str, units)))}. If those mean the same, give one in `units`"
+                f"{first} and {file} have {name} in different units, {listing(sorted(map(str, units)))}. "
+                "If those mean the same, give one in `units`"
             )
     try:
         clocks = (each.attributes.get("time", {}) for each in (file, first))

@@ -57,7 +57,7 @@ class Strided:
 
 @dataclass(frozen=True)
 class Chunked:
-    """An HDF5 array in chunks. `starts` is -1 for a chunk that only HDF5 can give, and `sizes` is None if all are whole."""
+    """An HDF5 array in chunks. `starts` is -1 where only HDF5 can give one, and `sizes` None without filters."""
 
     path: Path
     dtype: np.dtype

@@ -12,7 +12,8 @@ from jaxretro.data.reading.layout import Known
 
 _NAMES: dict[Role, str] = {
     "time": r"t|times?|time_counter|(ocean|sim|valid)_time|time_?steps?|frames?|snapshots?",
-    "trajectory": r"traj(ectory|ectories)?|(sample|member|reali[sz]ation|run|case|sim|simulation|seed)(s|_id)?|ensemble|batch",
+    "trajectory": r"traj(ectory|ectories)?|(sample|member|reali[sz]ation|run|case|sim|simulation|seed)(s|_id)?"
+    r"|ensemble|batch",
     "channel": r"channels?|fields?|variables?",
     "component": r"components?|vector|",
     "space": r"n?[xyz][123cfhtuvw]?|[xyz]_\w+|r?lat|r?lon|latitude|longitude|r|theta|phi|lev|plev|level|depth|height"

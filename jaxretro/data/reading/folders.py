@@ -52,8 +52,8 @@ def _by_name(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
         return {None: files}
     if unclear := [file for file, splits in named.items() if len(splits) != 1]:
         raise InputError(
-            f"other files in {root} are named after splits, but {unclear[0].name} after none or several. Sort them into "
-            "folders train, valid and test, or choose some with `files` in dataset.yaml"
+            f"other files in {root} are named after splits, but {unclear[0].name} after none or several. "
+            "Sort them into folders train, valid and test, or choose some with `files` in dataset.yaml"
         )
     return {split: [file for file in files if split in named[file]] for split in SPLITS if split in present}
 
