@@ -65,7 +65,7 @@ def _check_statistics(data: Dataset) -> Iterator[str]:
 
 def _check_symmetries(data: Dataset, by_reading: bool) -> Iterator[str]:
     try:
-        yield from contradictions(data) if by_reading else ()
+        yield from contradictions(data) if by_reading and data.origin.symmetries else ()
     except InputError as error:
         yield f"the symmetries cannot be checked: {error}"
 
