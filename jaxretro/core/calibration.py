@@ -78,7 +78,7 @@ class Calibration:
     def names(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self.channels)
 
-    def holds(self, binding: Binding, trajectory: Trajectory, perturbation: float, symmetries: bool) -> bool:
+    def holds(self, binding: Binding, trajectory: Trajectory, perturbation: float | None, symmetries: bool) -> bool:
         """Whether these forecasts are of the kind that it was fitted on. The log says why not, once."""
         step = trajectory.interval and trajectory.interval * binding.time_stride
         if binding.channels != self.channels:
@@ -91,7 +91,7 @@ class Calibration:
             cause = f"ensembles with {self.sampling}, and this has {_sampling(perturbation, symmetries)}"
         else:
             return True
-        _say_once(f"This forecast is not calibrated: the calibration was fitted for {cause}")
+        say_once(f"This forecast is not calibrated: the calibration was fitted for {cause}")
         return False
 
     @property
@@ -127,14 +127,28 @@ class Calibration:
 
     def interval(self, members: Members, leads: Int[ArrayLike, " frame"], level: float = 0.9) -> tuple[Frames, Frames]:
         """The conformal interval's bounds, from at least two members that `rescale` has corrected."""
-        if level not in self.levels:
-            raise InputError(f"the calibration has intervals at {listing(map(str, self.levels))}, and not at {level}")
+        self.require_level(level)
         count, binding = len(members), Binding(channels=self.channels)
         values = binding.normalise(members)
         floor = _at(self._spread_for(count) * np.array([self.floor]), leads, members.ndim - 1)
         width = _at(np.array(self.widths[self.levels.index(level)]) * student(count, level), leads, members.ndim - 1)
         mean, half = values.mean(axis=0), width * (values.std(axis=0, ddof=1) + floor)
         return binding.denormalise(mean - half), binding.denormalise(mean + half)
+
+    def require_level(self, level: float) -> None:
+        if level not in self.levels:
+            raise InputError(
+                f"the calibration has intervals at {listing(self.levels, 99)}; for one at {level}, "
+                "calibrate again with that level"
+            )
+
+    def __str__(self) -> str:
+        sampled = f" with {self.sampling}" if self.perturbation or self.symmetries else ""
+        return (
+            f"fitted for {self.leads} leads on {self.trajectories} trajectories and {self.members} members{sampled}; "
+            f"spread times {np.min(self.spread):.3g} to {np.max(self.spread):.3g}; "
+            f"conformal intervals at {listing(self.levels, 99)}"
+        )
 
     def _spread_for(self, members: int) -> Float[np.ndarray, "lead channel"]:
         """Part of the mean's error is the sampling of the members, and that part shrinks as they grow in number."""
@@ -149,13 +163,14 @@ def student(members: int, level: float) -> float:
     return float(stdtrit(members - 1, (1 + level) / 2)) * math.sqrt(1 + 1 / members)
 
 
-def _sampling(perturbation: float, symmetries: bool) -> str:
+def _sampling(perturbation: float | None, symmetries: bool) -> str:
     starts = f"a perturbation of {perturbation:g}" if perturbation else "no perturbation"
+    starts = "other perturbations" if perturbation is None else starts
     return f"{starts} and {'sampled' if symmetries else 'no'} symmetries"
 
 
 @cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     log.warning("%s", message)
 
 
