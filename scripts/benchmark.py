@@ -14,7 +14,7 @@ from pathlib import Path
 from workloads import OURS, UPSTREAM, Job, Workload, commands, family_module, report, shared
 from workloads.measure import Measurement, Workers, device, isolated
 
-FAMILIES = ["lola", "walrus", "poseidon"]
+FAMILIES = ["lola", "walrus", "poseidon", "imported"]
 SIZES = ["paper", "small", "other", "tiny"]
 GPU_BUDGET_SECONDS = 450
 
@@ -50,12 +50,12 @@ def select(wanted: Sequence[str], known: dict[str, Workload]) -> list[Workload]:
 def plan(arguments: argparse.Namespace, gpu: bool, scratch: Path) -> Iterator[Job]:
     family = family_module(arguments.family)
     sizes = family.GPU_SIZES if gpu and arguments.size == "paper" else family.SIZES[arguments.size]
-    known = {
-        workload.name: workload for workload in (shared.PRODUCT, *family.describe(sizes), *commands.describe(sizes))
-    }
+    workloads = shared.PRODUCT, *family.describe(sizes), *(commands.describe(sizes) if family.UPSTREAM else ())
+    known = {workload.name: workload for workload in workloads}
     on_paper = family.GPU_WORKLOADS if gpu else family.CPU_WORKLOADS
     usual = on_paper if arguments.size == "paper" else [name for name in known if not known[name].paper_only]
-    upstream = () if not arguments.upstream else UPSTREAM if gpu or arguments.compiled else ("shipped",)
+    lacks_code = family.UPSTREAM and not arguments.upstream
+    upstream = () if lacks_code else UPSTREAM if gpu or arguments.compiled else ("shipped",)
     variants = arguments.variants or OURS + upstream
     # A command takes long, so it runs in one precision: the device's usual one, if that is asked for.
     precisions = [name for name in (OURS[::-1] if gpu else OURS) if name in variants]
@@ -92,9 +92,15 @@ def main() -> int:
     parser, start = command_line(), time.monotonic()
     arguments = parser.parse_args()
     family = family_module(arguments.family)
+    if arguments.upstream and not family.UPSTREAM:
+        parser.error(f"{arguments.family} brings its own PyTorch modules, and takes no --upstream")
     if arguments.upstream and not (arguments.upstream / family.MARKER).is_file():
         parser.error(f"{arguments.upstream} is not a copy of {family.UPSTREAM}")
-    if not arguments.upstream and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM)):
+    if (
+        family.UPSTREAM
+        and not arguments.upstream
+        and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM))
+    ):
         parser.error("upstream's variants need --upstream")
 
     gpu, machine = isolated("spawn", math.inf, device)

@@ -11,6 +11,7 @@ from jaxretro.backbones.imported import Site, Weight
 from jaxretro.backbones.imported.graph import Type
 from jaxretro.converters.capture.builder import Value, emit, lifted, needed_by, written
 from jaxretro.converters.capture.channels import channel_axis
+from jaxretro.converters.capture.modes import with_partial_transforms
 from jaxretro.converters.capture.program import export
 from jaxretro.converters.capture.sites import Place, automatic_places, chosen_places, marked, survey, with_decoder
 from jaxretro.converters.capture.translation import translate
@@ -57,4 +58,7 @@ def capture(
     for index, value in enumerate(used):
         value.arguments[2].name, value.arguments[3].name = f"scale{index}", f"shift{index}"
     sites = [found[value] for value in used]
-    return Captured(*written(result, keys), tuple(with_decoder(sites, outputs) if wanted is None else sites))
+    return Captured(
+        *written(with_partial_transforms(result), keys),
+        tuple(with_decoder(sites, outputs) if wanted is None else sites),
+    )

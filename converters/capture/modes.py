@@ -76,7 +76,9 @@ class _Rewriter:
                     for inside, run in itertools.groupby(places[axis], written.__contains__)
                 ]
                 return _joined(parts, axis)
-        whole = self.new[value] if value in self.new else emit(value.op, self.new[value.arguments[0]], *value.arguments[1:])
+        whole = (
+            self.new[value] if value in self.new else emit(value.op, self.new[value.arguments[0]], *value.arguments[1:])
+        )
         for axis, at in places.items():
             runs = [[place for _, place in run] for _, run in itertools.groupby(enumerate(at), lambda x: x[1] - x[0])]
             whole = _joined([sliced(whole, axis, run[0], run[-1] + 1) for run in runs], axis)

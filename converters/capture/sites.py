@@ -18,7 +18,7 @@ from jaxretro.converters.capture.modules import run
 from jaxretro.core.members import divisors
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_NAMED_AS_A_NORM = re.compile(r"Norm(?!al)")
+_NAMED_AS_A_NORM = re.compile(r"Norm(?!al|.*(Attention|Block|Conv|Linear|MLP|Mlp))")
 _PROBES = 32
 
 #: A module's path, and the number of its call.

@@ -102,7 +102,7 @@ def _in_a_child(deadline: float, function: Callable[..., Any], job: Job, *argume
 
 
 def _import_side(job: Job) -> tuple[ModuleType, ModuleType, ModuleType]:
-    if job.side == "upstream" and str(job.upstream) not in sys.path:
+    if job.side == "upstream" and job.upstream and str(job.upstream) not in sys.path:
         sys.path.insert(0, str(job.upstream))
     framework = family_module("in_jax" if job.side == "ours" else "in_torch")
     return framework, family_module(job.family, job.side), family_module("shared", job.side)

@@ -1,5 +1,6 @@
 """Each operation against PyTorch, in value and gradient. A group of cases shares one export and one compilation."""
 
+import itertools
 import math
 import os
 import random
@@ -16,6 +17,7 @@ from jaxretro.backbones.imported import ImportedConfig
 from jaxretro.backbones.imported.network import Network
 from jaxretro.backbones.imported.ops import OPS
 from jaxretro.converters.capture.builder import written
+from jaxretro.converters.capture.modes import with_partial_transforms
 from jaxretro.converters.capture.program import export
 from jaxretro.converters.capture.translation import translate
 from jaxretro.core.weights import with_arrays
@@ -36,7 +38,7 @@ def entrywise(rng):
         yield name, lambda x, f=getattr(torch, name): f(x * x + 1.5), shape
     for name in ("asin", "acos", "atanh", "tan"):
         yield name, lambda x, f=getattr(torch, name): f(x.tanh() / 2), shape
-    for name in "relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardswish logsigmoid".split():
+    for name in ["relu", "relu6", "gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "softplus", "softsign", "hardswish", "logsigmoid"]:
         yield name, lambda x, f=getattr(F, name): f(3 * x), shape
     for name in ("mul", "div", "atan2", "maximum", "minimum", "remainder", "fmod"):
         yield name, getattr(torch, name), shape, [shape[1], 1]
@@ -88,6 +90,8 @@ def moves(rng):
     yield "reshapes", lambda x: x.flatten(1).unflatten(1, (2, 3, -1)).mT.reshape(3, 4, 1, 3, -1).sin(), [6, 4, 3]
     yield "indices", lambda x: x[:, index].sum() * x[index, :, index[0]], shape
     yield "index_select", lambda x: x.index_select(2, index[0]).sum() * F.embedding(index.abs(), x[0]), shape
+    mask = torch.rand(shape[:2]) < torch.linspace(1, 0, shape[1])
+    yield "constant mask", lambda x: x.index_put((mask,), 2 * x[mask]) * x[..., 0].masked_select(mask).sum(), shape
     yield "gather", lambda x: x.gather(1, index.abs()[None]), shape
     yield "scatter", lambda x, y: x.scatter_add(1, index.abs(), y).scatter(0, index[:1], 1.5), shape[:2], [2, 2]
     yield "index_add", lambda x, y: x.index_add(0, index[:, 1].abs(), y), [3, 2], [2, 2]
@@ -98,7 +102,11 @@ def moves(rng):
         for mode in ("constant", "reflect", "replicate", "circular"):
             amounts = sizes(rng, 2 * axes, 0 if mode == "circular" else -1, 2)
             value = 0.5 if mode == "constant" else None
-            yield f"pad {mode} {amounts}", lambda x, a=(amounts, mode, value): F.pad(x, *a), [1, 2, *sizes(rng, axes, 4)]
+            yield (
+                f"pad {mode} {amounts}",
+                lambda x, a=(amounts, mode, value): F.pad(x, *a),
+                [1, 2, *sizes(rng, axes, 4)],
+            )
 
 
 def convolutions(rng):
@@ -117,6 +125,12 @@ def convolutions(rng):
         yield f"from patches {taps}", lambda *x, f=transposed, s=taps: f(*x, stride=s), x, [3, 2, *taps], [2]
     yield "same", lambda *x: F.conv2d(*x, padding="same"), [1, 2, 5, 4], [3, 2, 4, 3]
     yield "depthwise", lambda *x: F.conv2d(*x, padding=2, groups=3), [2, 3, 6, 4], [3, 1, 5, 5]
+    for axes, side in ((1, 512), (2, 24), (3, 7)):  # enough points for a CPU's own gradient
+        taps, a = sizes(rng, axes, 2, 3), (1, sizes(rng, axes, 0, 3), sizes(rng, axes, 1, 2))
+        for groups in (1, 2):
+            x, kernel, f = [1, 2, *[side] * axes], [2, 2 // groups, *taps], getattr(F, f"conv{axes}d")
+            yield f"large {kernel} {a}", lambda *x, f=f, a=(*a, groups): f(*x, *a), x, kernel, [2]
+    yield "large 1x1", lambda x, k, scale: scale * F.conv2d(x, k), [1, 2, 32, 16], [3, 2, 1, 1], [3, 1, 1]
     yield "multiplier", lambda *x: F.conv2d(*x, groups=2), [1, 2, 5, 4], [6, 1, 3, 3]
 
 
@@ -171,7 +185,22 @@ def layers(rng):
     yield "grouped", lambda *x: attend(*x, is_causal=True, enable_gqa=True), heads[0], [2, 2, b, c], [2, 2, b, c]
 
 
+def few_modes(x, weight, axes, shifted):
+    """An FNO's layer: with a corner of the spectrum for each sign, or with one block in the middle."""
+    dims = list(range(-axes, 0))
+    spectrum = torch.fft.rfftn(x, dim=dims, norm="ortho")
+    spectrum = torch.fft.fftshift(spectrum, dims[:-1]) if shifted else spectrum
+    mixed = torch.zeros_like(spectrum)
+    for corner in itertools.product([slice(1, 4)] if shifted else [slice(2), slice(-1, None)], repeat=axes - 1):
+        mixed[..., *corner, :3] = spectrum[..., *corner, :3] * torch.view_as_complex(weight.contiguous())
+    return torch.fft.irfftn(torch.fft.ifftshift(mixed, dims[:-1]) if shifted else mixed, x.shape[-axes:], dims)
+
+
 def spectral(rng):
+    for axes, shifted in ((1, False), (2, True), (3, False)):
+        x = [1, 2, *sizes(rng, axes - 1, 5, 7), 4 if shifted else rng.randint(6, 9)]
+        yield f"few modes {x}", lambda *x, a=(axes, shifted): few_modes(*x, *a), x, [3, 2]
+
     def of_complex(function):
         return lambda *parts: function(*map(torch.complex, parts[::2], parts[1::2]))
 
@@ -218,7 +247,8 @@ used = {}
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_values_and_gradients_are_pytorchs(group):
     module, x = Cases(group), torch.ones(1, 1, 1)
-    graph, weights, arrays = written(*translate(export(module, (x,)), module, {}))
+    result, keys = translate(export(module, (x,)), module, {})
+    graph, weights, arrays = written(with_partial_transforms(result), keys)
     config = ImportedConfig(
         module="", grid=(1,), inputs=1, history=1, predicts="state", scalars=(), sites=(), weights=weights, graph=graph
     )

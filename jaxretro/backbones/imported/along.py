@@ -5,7 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Inexact
+
+from jaxretro._util.devices import on_cpu
+from jaxretro.backbones.imported.channelwise import add, from_the_left, multiply, total
 
 Axes = tuple[int, ...]
 
@@ -25,17 +28,13 @@ def _split(x: Array, axis: int, inner: int) -> Array:
 
 def modulate(x: Array, axis: int, scale: Float[Array, " channel"], shift: Float[Array, " channel"]) -> Array:
     shape = _on_axis(x, axis, x.shape[axis], 1)
-    return x * (1 + scale.reshape(shape)) + shift.reshape(shape)
-
-
-def total(x: Array, axes: Axes) -> Array:
-    return jnp.sum(x, axes, keepdims=True)
+    return add(multiply(x, 1 + scale.reshape(shape)), shift.reshape(shape))
 
 
 def standardise(x: Array, axes: Axes, eps: float) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
-    centred = x - total(x, axes) / count
-    return centred * lax.rsqrt(total(centred * centred, axes) / count + eps)
+    centred = add(x, total(x, axes) / -count)
+    return multiply(centred, lax.rsqrt(total(centred * centred, axes) / count + eps))
 
 
 def pad(x: Array, axis: int, low: int, high: int, mode: str, value: Any = 0) -> Array:
@@ -61,7 +60,11 @@ def repeat(x: Array, axis: int, times: int) -> Array:
     return jnp.repeat(x, times, axis)
 
 
-def resample(x: Array, axis: int, matrix: Float[Array, "new old"]) -> Array:
+def resample(x: Array, axis: int, matrix: Inexact[Array, "new old"]) -> Array:
+    inner = math.prod(x.shape[axis + 1 :])
+    if on_cpu() and 2 * inner >= min(matrix.shape):  # the copies of the matrix then take little memory
+        y = from_the_left(matrix, x.reshape(-1, x.shape[axis], inner))
+        return y.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
     return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 1), precision=lax.Precision.HIGHEST), -1, axis)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from jaxretro._util.devices import on_cpu
@@ -19,9 +18,22 @@ _FEWEST_ROWS = 64
 def total(x: Array, axes: tuple[int, ...]) -> Array:
     """Keeps the axes."""
     leading = _leading(x.shape, axes)
-    if on_cpu() and x.dtype == jnp.float32 and (rows := math.prod(x.shape[:leading])) >= _FEWEST_ROWS and leading < x.ndim:
-        x = (jnp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(*[1] * leading, *x.shape[leading:])
+    if (
+        on_cpu()
+        and x.dtype == jnp.float32
+        and (rows := math.prod(x.shape[:leading])) >= _FEWEST_ROWS
+        and leading < x.ndim
+    ):
+        x = from_the_left(jnp.ones((1, rows), x.dtype), x.reshape(1, rows, -1)).reshape(
+            *[1] * leading, *x.shape[leading:]
+        )
     return jnp.sum(x, axes, keepdims=True)
+
+
+def from_the_left(matrix: Array, x: Array) -> Array:
+    """`matrix @ x[i]` for each `i`. With a copy of the matrix for each, also under `vmap`, no transpose is needed."""
+    either = jnp.broadcast_to(x[:, :1, :1].real > 0, (len(x), *matrix.shape))
+    return jnp.matmul(jnp.where(either, matrix[None], matrix[None]), x)
 
 
 def add(x: Any, y: Any) -> Array:

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxretro._util.devices import on_cpu
+from jaxretro.backbones.imported import cpu_convolution
 from jaxretro.backbones.imported.products import linear
 from jaxretro.core.tuning import Precision
 from jaxretro.layers.precision import lax_precision
@@ -26,6 +27,11 @@ def convolve(
     taps = kernel.shape[2:]
     if groups == 1 and taps == stride and not any(padding) and set(dilation) == {1}:
         return linear(_patches(x, taps), jnp.moveaxis(kernel, 1, -1).reshape(len(kernel), -1), precision=precision)
+    if on_cpu() and x.dtype == jnp.float32 and set(stride) == {1}:
+        if groups == 1 and cpu_convolution.suits_dense(x, kernel):
+            return cpu_convolution.dense(x, jnp.moveaxis(kernel, (0, 1), (-1, -2)), padding, dilation)
+        if cpu_convolution.suits_depthwise(x, kernel, groups):
+            return cpu_convolution.depthwise(x, jnp.moveaxis(kernel[:, 0], 0, -1), padding, dilation)
     return _general(x, kernel, stride, [(each, each) for each in padding], None, dilation, groups, precision)
 
 

@@ -60,6 +60,9 @@ def apply(op: str, arguments: tuple[Any, ...], **options: Any) -> Held:
     # Of equals, one that is transposed already has come from a convolution, and is likely to go to another.
     order = max(held, key=lambda x: (len(x.order), x.array.size, x.order != tuple(range(rank)))).order
 
+    if op == "resample" and order[-1] == arguments[1] > 1 and arguments[2].shape[0] > arguments[2].shape[1]:
+        order = (0, *range(2, rank), 1)  # channels last, while the array is still small
+
     def arranged(each: Any) -> Any:
         if not isinstance(each, Held):
             return each

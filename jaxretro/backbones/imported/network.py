@@ -20,6 +20,8 @@ from jaxretro.layers.modulation import Modulation
 from jaxretro.layers.stack import rematerialised
 
 _HEAD_WIDTH = 64
+# By default a gradient keeps their results, as it does those of products.
+_COSTLY = ("resample", "fft", "rfft", "irfft")
 
 
 class Stored(Linear):
@@ -71,10 +73,16 @@ class Network(Tunable):
             arguments = substituted(node.arguments, values)
             if node.op == "modulate" and arguments[2] is None:
                 values[node.name] = arguments[0]
-            elif OPS[node.op].kind == "product":
-                precision = "float32" if self.precision == "mixed" and node.name in sensitive else self.precision
-                result = apply(node.op, arguments, precision=precision)
-                values[node.name] = Held(checkpoint_name(result.array, MATMUL), result.order)
-            else:
-                values[node.name] = apply(node.op, arguments)
+                continue
+            precision = "float32" if self.precision == "mixed" and node.name in sensitive else self.precision
+            is_product = OPS[node.op].kind == "product"
+            result = apply(node.op, arguments, **{"precision": precision} if is_product else {})
+            if is_product or node.op in _COSTLY:
+                result = Held(_kept(result.array), result.order)
+            values[node.name] = result
         return {name: values[name] for name in block.gives}
+
+
+def _kept(x: Array) -> Array:
+    """For the backward pass, which JAX cannot do with a complex array."""
+    return jax.lax.complex(_kept(x.real), _kept(x.imag)) if jnp.iscomplexobj(x) else checkpoint_name(x, MATMUL)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxretro.backbones.imported import along, convolution, products
+from jaxretro.backbones.imported import along, channelwise, convolution, products
 
 
 class Op(NamedTuple):
@@ -53,19 +53,21 @@ def _put(x: Array, indices: tuple[Array | None, ...], values: Array, accumulate:
     return place.add(values) if accumulate else place.set(values)
 
 
-_AS_IN_NUMPY = """add subtract multiply divide floor_divide remainder fmod power negative sign floor ceil round trunc
+_AS_IN_NUMPY = """subtract divide floor_divide remainder fmod power negative sign floor ceil round trunc
     exp expm1 log log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh
     maximum minimum where equal not_equal less less_equal greater greater_equal isnan isinf
     logical_and logical_or logical_xor logical_not real imag conj angle"""
 
 _POINTWISE: dict[str, Callable[..., Array]] = {name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()} | {
     "abs": _abs,
+    "add": channelwise.add,
     "cast": _cast,
     "complex": lax.complex,
     "erf": lax.erf,
     "erfc": lax.erfc,
     "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
     "gelu_tanh": lambda x: jax.nn.gelu(x, approximate=True),
+    "multiply": channelwise.multiply,
     "relu": jax.nn.relu,
     "root": _root,
     "rsqrt": lax.rsqrt,
@@ -96,7 +98,7 @@ _ALONG: dict[str, Callable[..., Array]] = {
     "slice": lambda x, axis, start, stop, step: lax.slice_in_dim(x, start, stop, step, axis),
     "softmax": lambda x, axis: jax.nn.softmax(x, axis),
     "standardise": along.standardise,
-    "sum": along.total,
+    "sum": channelwise.total,
     "take": lambda x, axis, indices: jnp.take(x, indices.ravel(), axis, mode="wrap"),
     "write": along.write,
 }

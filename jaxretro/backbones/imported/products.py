@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxretro._util.devices import on_cpu
+from jaxretro.backbones.imported import cpu_convolution
 from jaxretro.core.tuning import Precision
 from jaxretro.layers.attention import attend
-from jaxretro.layers.linear import multiply
 from jaxretro.layers.precision import lax_precision, takes_kernels
 
 
@@ -17,7 +18,16 @@ def linear(x: Array, weight: Array, *, precision: Precision = "float32") -> Arra
     """`weight` is `(outputs, inputs)`."""
     if x.dtype != jnp.float32:
         return matmul(x, weight.T, precision=precision)
-    return multiply(x, weight.T, precision, sensitive=False).astype(jnp.float32)
+    rows = x.reshape(1, -1, x.shape[-1])
+    if on_cpu() and cpu_convolution.suits_dense(rows, weight):
+        y = cpu_convolution.dense(rows, weight.T[None], (0,), (1,))
+    elif precision == "mixed":
+        # On a CPU only a float32 result reaches the fast kernel. On a GPU that would take the gradient in float32.
+        narrow = rows[0].astype(jnp.bfloat16), weight.T.astype(jnp.bfloat16)
+        y = jnp.matmul(*narrow, preferred_element_type=jnp.float32 if on_cpu() else None)
+    else:
+        y = matmul(rows[0], weight.T, precision=precision)
+    return y.reshape(*x.shape[:-1], -1).astype(jnp.float32)
 
 
 def matmul(left: Array, right: Array, *, precision: Precision = "float32") -> Array:
