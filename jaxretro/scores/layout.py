@@ -19,12 +19,14 @@ def or_one_field(score: Callable[..., Array]) -> Callable[..., Array]:
     """Lets a score take frames with no channel axis, and then give none. `channels=` says which they are."""
 
     @wraps(score)
-    def flexible(forecast: Any, *arguments: Any, channels: bool | None = None, **options: Any) -> Array:
+    def flexible(
+        forecast: Any, *arguments: Any, channels: bool | None = None, weights: Any = None, **options: Any
+    ) -> Array:
         if _has_channels(np.shape(forecast)[1:]) if channels is None else channels:
-            return score(forecast, *arguments, **options)
+            return score(forecast, *arguments, weights=weights, **options)
         given = signature(score).bind(forecast, *arguments, **options).arguments
         with_axis = {name: x if isinstance(x, str) else jnp.asarray(x)[..., None] for name, x in given.items()}
-        return score(**with_axis)[:, 0]
+        return score(**with_axis, weights=weights)[:, 0]
 
     return flexible
 

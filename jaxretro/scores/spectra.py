@@ -8,7 +8,8 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.scores.metrics import Forecast, member_sum, per_frame, unit_of, without_offset
+from jaxretro.scores.grid import Weights, counted, grid_axes, grid_mean, member_sum, per_frame, unit_of, without_offset
+from jaxretro.scores.metrics import Forecast
 
 _NYQUIST = 0.5
 
@@ -20,22 +21,28 @@ def wavenumbers(grid: tuple[int, ...]) -> Float[np.ndarray, " bin"]:
     return np.linspace(0, math.hypot(*(size // 2 / size for size in sizes)), bins + 1)[1:]
 
 
-def amplitude_spectrum(forecast: Forecast) -> Float[Array, "time channel bin"]:
+def amplitude_spectrum(forecast: Forecast, weights: Weights = None) -> Float[Array, "time channel bin"]:
     """The root of the power spectrum, which itself may be beyond float32.
 
     It is the mean of the members' own powers, and not the power of their mean, which is smoother than any of them.
     A mode's power is |FFT|^2 over the number of points, and a bin holds the mean of its modes. None has k = 0.
+    Cells of weight 0 take the mean of the others and are not counted as points. Other weights play no part.
     """
     forecast = jnp.asarray(forecast, jnp.float32)
-    grid, unit = forecast.shape[2:-1], unit_of(member_sum(lambda member: abs(without_offset(member)), forecast))
+    grid, fluid = forecast.shape[2:-1], None if weights is None else jnp.asarray(weights) > 0
+    unit = unit_of(member_sum(lambda member: abs(without_offset(member, fluid)), forecast))
 
     def mode_power(member: Array) -> Array:
-        modes = jnp.fft.rfftn(jnp.moveaxis(without_offset(member) / unit, -1, 1), axes=range(2, member.ndim))
+        member = without_offset(member, fluid) / unit
+        if fluid is not None:
+            mean = jnp.expand_dims(grid_mean(member, fluid), grid_axes(member))
+            member = counted(member - mean, fluid) / jnp.sqrt(fluid.mean())
+        modes = jnp.fft.rfftn(jnp.moveaxis(member, -1, 1), axes=range(2, member.ndim))
         return modes.real**2 + modes.imag**2
 
     power = rearrange(member_sum(mode_power, forecast) / len(forecast), "time channel ... -> (...) time channel")
-    bins, weights = _binning(grid)
-    binned = jax.ops.segment_sum(power * weights[:, None, None], bins, len(wavenumbers(grid)) + 1)
+    bins, parts = _binning(grid)
+    binned = jax.ops.segment_sum(power * parts[:, None, None], bins, len(wavenumbers(grid)) + 1)
     return per_frame(unit)[..., None] * jnp.sqrt(jnp.moveaxis(binned[1:], 0, -1))
 
 
