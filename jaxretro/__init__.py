@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxretro.data.dataset import open_well as open_well
     from jaxretro.data.own import write_well as write_well
     from jaxretro.evaluation.scoring import evaluate as evaluate
+    from jaxretro.evaluation.setting_up import choose_perturbation as choose_perturbation
     from jaxretro.forecast.ensembles import first_nonfinite as first_nonfinite
     from jaxretro.forecast.ensembles import rollout as rollout
     from jaxretro.forecast.ensembles import stream as stream
@@ -43,6 +44,7 @@ _MODULES = {
     "Simulator": "core.simulator",
     "TrainConfig": "training.config",
     "Trajectory": "core.trajectory",
+    "choose_perturbation": "evaluation.setting_up",
     "configure": "layers.building",
     "evaluate": "evaluation.scoring",
     "fair_crps": "scores.crps",

@@ -24,7 +24,7 @@ from jaxretro._util.offline import compiling_for
 from jaxretro._util.settings import parse, shipped, shipped_names, unparse
 from jaxretro.cli import reporting
 from jaxretro.core.weights import named_arrays
-from jaxretro.evaluation.scoring import set_up
+from jaxretro.evaluation.setting_up import set_up
 from jaxretro.forecast.netcdf import estimate_forecast
 from jaxretro.layers.building import build, configure
 from jaxretro.training.config import matched_finetuning

@@ -28,11 +28,16 @@ def find_copies(data: Sequence[Trajectory], train: Sequence[Trajectory], binding
 
     Trajectories that only share their start, or come to the same rest, are no copies.
     """
+    if not train:
+        return [None] * len(data)
     size = math.prod(data[0].shape[1:])
     most = max(min(_PROBES, _PROBED_VALUES // size) // len(train), 1)
     places = [(each, frame) for each in train for frame in _probes(len(each), min(map(len, data)), most)]
     with progress_bar() as progress:
-        sampled = [_sample(each[frame : frame + 1], binding) for each, frame in progress.track(places, description="looking for copies")]
+        sampled = [
+            _sample(each[frame : frame + 1], binding)
+            for each, frame in progress.track(places, description="looking for copies")
+        ]
     probes = np.concatenate(sampled)
     # Where the scored data is too large to read twice, only a copy that is not shifted is found.
     wanted = None if sum(map(len, data)) * size <= _SCORED_VALUES else sorted({frame for _, frame in places})
@@ -47,7 +52,9 @@ def find_copies(data: Sequence[Trajectory], train: Sequence[Trajectory], binding
             key = probe, frame - frames[own]
             shifts[key] = min(shifts[key], distance)
         tried = sorted(shifts, key=lambda key: (shifts[key], abs(key[1])))[:_TRIES]
-        return next((places[probe][0] for probe, shift in tried if _repeats(trajectory, places[probe][0], shift, binding)), None)
+        return next(
+            (places[probe][0] for probe, shift in tried if _repeats(trajectory, places[probe][0], shift, binding)), None
+        )
 
     return [original(trajectory) for trajectory in data]
 
@@ -90,7 +97,9 @@ def _repeats(trajectory: Trajectory, other: Trajectory, shift: int, binding: Bin
         return False
     with suppress(InputError):
         ours, theirs = (
-            np.array([binding.select(each[frame + by :][:1]) for frame in (first, (first + last + 1) // 2, last)], float)
+            np.array(
+                [binding.select(each[frame + by :][:1]) for frame in (first, (first + last + 1) // 2, last)], float
+            )
             for each, by in [(trajectory, 0), (other, shift)]
         )
         ours, theirs = (frames.reshape(3, -1, frames.shape[-1]) for frames in (ours, theirs))

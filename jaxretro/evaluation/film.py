@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxretro.evaluation.forecasters import Chunk
+from jaxretro.evaluation.measures import Chunk
 from jaxretro.evaluation.plan import EvaluationPlan
+from jaxretro.scores.grid import Weights
 
 MOST_FRAMES = 24
 MOST_FIELDS = 8
@@ -21,7 +22,7 @@ Views = dict[str, Float[np.ndarray, "frame *plane channel"]]
 
 
 class Film:
-    """The truth and every row's forecast of the first trajectory, at `leads`."""
+    """The truth and every row's first forecast, at `leads`."""
 
     def __init__(self, plan: EvaluationPlan) -> None:
         self._steps = np.linspace(0, plan.lengths[0] - 1, min(plan.lengths[0], MOST_FRAMES)).round().astype(int)
@@ -46,8 +47,10 @@ class Film:
 
 
 @jax.jit
-def shoot(chunk: Chunk) -> dict[str, Float[Array, "frame *plane channel"]]:
-    """Two members and the mean, on the middle slice of a third axis."""
+def shoot(chunk: Chunk, weights: Weights = None) -> dict[str, Float[Array, "frame *plane channel"]]:
+    """Two members and the mean, on the middle slice of a third axis. Solid cells are NaN."""
+    if weights is not None:
+        chunk = jnp.where(jnp.asarray(weights)[None, None, ..., None] > 0, chunk, jnp.nan)
     chunk = (chunk[..., chunk.shape[-2] // 2, :] if chunk.ndim == 6 else chunk)[..., :MOST_FIELDS]
     *plane, fields = chunk.shape[2:]
     points = min(_MOST_POINTS, _MOST_VALUES // fields)

@@ -1,105 +1,141 @@
-"""The rows of an evaluation: simulators, and the free baselines that any of them should beat."""
+"""What each row of an evaluation forecasts: simulators, outside forecasts, and the baselines of true frames."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, ArrayLike, Bool, Float, Key
 
 from jaxretro._util.memory import Settings
-from jaxretro.core.averaging import average_down
+from jaxretro.core.averaging import Resampling
 from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
-from jaxretro.core.trajectory import Trajectory
+from jaxretro.core.trajectory import Trajectory, in_solid
+from jaxretro.evaluation.measures import LEVEL, Chunk, Frames
+from jaxretro.evaluation.outside import Outside
 from jaxretro.evaluation.plan import EvaluationPlan
+from jaxretro.evaluation.rows import Sampler
 from jaxretro.forecast.ensembles import prepare
+from jaxretro.forecast.perturbing import draw_perturbations
 from jaxretro.forecast.sizing import limited
+from jaxretro.forecast.starts import Case
 
-Chunk = Float[Array, "member frame *space channel"]
+
+class Task(NamedTuple):
+    """A case, with the frames that it is given and its steps in each chunk."""
+
+    case: Case
+    history: Trajectory
+    parts: list[range]
+    key: Key[Array, ""]
+
+
+class Part(NamedTuple):
+    """One of the plan's chunks, and the bounds of the forecast's own interval if it has one."""
+
+    members: Chunk
+    bounds: tuple[Frames, Frames] | None = None
 
 
 class Forecaster(NamedTuple):
-    """`chunks(history, count, key)` gives `count` of the plan's chunks."""
-
     members: int
-    chunks: Callable[[Trajectory, int, Key[Array, ""]], Iterator[Chunk]]
+    parts: Callable[[Task], Iterator[Part]]
 
 
 class Team(NamedTuple):
-    """The devices that work on one trajectory, and the memory settings that fit them."""
+    """The devices that work on one case, and the memory settings that fit them."""
 
     devices: Sequence[jax.Device]
     settings: Settings
 
 
-def simulator(sim: Simulator, plan: EvaluationPlan, members: int, team: Team) -> Forecaster:
-    members = members if sim.is_probabilistic else 1
-    return Forecaster(members, partial(_streamer(sim, plan, team), members=members))
+def simulator(sim: Simulator, sampler: Sampler, plan: EvaluationPlan, team: Team, climate: Spans) -> Forecaster:
+    def parts(task: Task) -> Iterator[Part]:
+        offsets = None
+        if sampler.perturbation:
+            offsets = draw_perturbations(sim.binding, climate, sampler.members, sampler.perturbation, task.key)
+        calibration = calibration_of(sim, sampler, task.history)
+        chunks = roll_out(sim, sampler, plan, team, task, offsets)
+        # Its intervals are for single cells, and not for their means on a coarser grid.
+        if not calibration or LEVEL not in calibration.levels or sim.binding.regrid(task.history).grid != plan.grid:
+            return map(Part, chunks)
+        own, every = calibration.of(plan.binding.names), plan.stride // sim.time_stride
+        return (
+            Part(chunk, _conformal(chunk, every * (part.start + 1 + np.arange(plan.chunk)), own))
+            for part, chunk in zip(task.parts, chunks, strict=True)
+        )
+
+    return Forecaster(sampler.members, parts)
 
 
-def perturbed(
-    sim: Simulator, plan: EvaluationPlan, members: int, team: Team, climate: Spans, amplitude: float
-) -> Forecaster:
-    """A deterministic model, each member started from the history plus the scaled difference of two random frames.
+def calibration_of(sim: Simulator, sampler: Sampler, history: Trajectory) -> Calibration | None:
+    fitted = sim.calibration
+    # Other rows of the same model are meant to differ, and need no warning.
+    if not fitted or (fitted.perturbation, fitted.symmetries) != (sampler.perturbation, bool(sampler.symmetries)):
+        return None
+    return sim.calibration_for(history, sampler.perturbation, bool(sampler.symmetries))
 
-    White noise would be damped in a step. Such a difference has the flow's own scales, and it keeps the linear
-    constraints that all frames obey, such as zero divergence.
-    """
-    stream_from = _streamer(sim, plan, team)
 
-    def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
-        frames = _draw_frames(climate, sim.binding, 2 * members, key)
-        sim.binding.check_values(frames, "the frames that the perturbed row (--perturbation 0 omits it) draws from")
-        return stream_from(history, count, key, 1, perturbations=_differences(frames, amplitude, sim.binding))
+def roll_out(
+    sim: Simulator, sampler: Sampler, plan: EvaluationPlan, team: Team, task: Task, offsets: ArrayLike | None
+) -> Iterator[Chunk]:
+    """`stream` with the plan's chunks, frames, grid and order of fields."""
+    every = plan.stride // sim.time_stride
+    size, history = plan.chunk * every, task.history
+    steps = len(task.parts) * size
+    rollout = prepare(sim, history, steps, sampler.members, task.key, None, team.devices, offsets, sampler.symmetries)
+    chunks = limited(rollout, team.settings).chunks(steps, size)
+    if (every, sim.names, sim.binding.grid) == (1, plan.binding.names, plan.binding.grid):
+        return chunks
+    order, solid = tuple(map(sim.names.index, plan.binding.names)), sim.binding.regrid(history).solid
+    return (_aligned(chunk, solid, every, plan.grid, order, "average") for chunk in chunks)
 
-    return Forecaster(members, chunks)
+
+def outside(forecasts: Outside, plan: EvaluationPlan) -> Forecaster:
+    names, level = plan.binding.names, forecasts.interval_at(LEVEL) if forecasts.grid == plan.grid else None
+
+    def parts(task: Task) -> Iterator[Part]:
+        solid = task.history.resized(forecasts.grid).solid
+        for part in task.parts:
+            leads = [plan.stride * (1 + min(part.start + step, part[-1])) for step in range(plan.chunk)]
+            read = partial(forecasts.read, task.case, leads, names)
+            chunk = jnp.asarray(read())
+            if forecasts.grid != plan.grid:
+                chunk = _aligned(chunk, solid, 1, plan.grid, tuple(range(len(names))), plan.binding.resampling)
+            if level is None:
+                yield Part(chunk)
+            else:
+                low, high = (jnp.asarray(read(ending, level=level)[0]) for ending in ("_lower", "_upper"))
+                yield Part(chunk, (low, high))
+
+    return Forecaster(forecasts.members, parts)
 
 
 def persistence(plan: EvaluationPlan) -> Forecaster:
     """The last given frame, for ever."""
-    return Forecaster(1, lambda history, count, _: repeat(_held(plan.binding.select(history[-1:]), plan.chunk), count))
+    return Forecaster(1, lambda task: repeat(Part(_held(plan.binding.select(task.history[-1:]), plan.chunk))))
 
 
 def climatology(plan: EvaluationPlan, members: int, climate: Spans) -> Forecaster:
     """An ensemble of frames drawn at random: it knows the flow's statistics, but not its state."""
 
-    def chunks(history: Trajectory, count: int, key: Array) -> Iterator[Chunk]:
-        return repeat(_held(_draw_frames(climate, plan.binding, members, key), plan.chunk), count)
+    def frame(drawn: Trajectory) -> Float[np.ndarray, "1 *space channel"]:
+        values, solid = np.asarray(plan.binding.select(drawn)), plan.binding.regrid(drawn).solid
+        require_finite(values, plan.binding.names, drawn.source)
+        # Its obstacle may lie where the scored trajectory has fluid.
+        return values if solid is None else in_solid(solid, values[0, ~solid].mean(axis=0), values)
 
-    return Forecaster(members, chunks)
+    def parts(task: Task) -> Iterator[Part]:
+        draws = np.random.default_rng(np.asarray(jax.random.key_data(task.key))).integers(len(climate), size=members)
+        return repeat(Part(_held(np.concatenate([frame(climate[draw]) for draw in draws]), plan.chunk)))
 
-
-def _streamer(sim: Simulator, plan: EvaluationPlan, team: Team) -> Callable[..., Iterator[Chunk]]:
-    """`stream` with the plan's chunks, frames, grid and order of fields."""
-    every = plan.stride // sim.time_stride
-    size = plan.chunk * every
-    align = partial(_aligned, every=every, grid=plan.grid, order=tuple(map(sim.names.index, plan.binding.names)))
-    is_aligned = (every, sim.names, sim.binding.grid) == (1, plan.binding.names, plan.binding.grid)
-
-    def chunks(history: Trajectory, count: int, key: Array, members: int, perturbations: Any = None) -> Iterator[Chunk]:
-        rollout = prepare(sim, history, count * size, members, key, None, team.devices, perturbations)
-        forecast = limited(rollout, team.settings).chunks(count * size, size)
-        return forecast if is_aligned else map(align, forecast)
-
-    return chunks
-
-
-@partial(jax.jit, static_argnames=("every", "grid", "order"))
-def _aligned(chunk: Chunk, every: int, grid: tuple[int, ...], order: tuple[int, ...]) -> Array:
-    return average_down(chunk[:, every - 1 :: every], grid, first_axis=2)[..., np.array(order)]
-
-
-def _draw_frames(climate: Spans, binding: Binding, count: int, key: Array) -> Float[np.ndarray, "frame *space channel"]:
-    draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(climate), size=count)
-    frames = [np.asarray(binding.select(climate[draw])) for draw in draws]
-    for draw, frame in zip(draws, frames, strict=True):
-        require_finite(frame, binding.names, climate[draw].source)
-    return np.concatenate(frames)
+    return Forecaster(members, parts)
 
 
 def require_finite(truth: Float[np.ndarray, "... channel"], names: Sequence[str], source: str) -> None:
@@ -107,11 +143,24 @@ def require_finite(truth: Float[np.ndarray, "... channel"], names: Sequence[str]
     Binding(channels=tuple(Channel(name=name) for name in names)).check_values(truth, source)
 
 
-@partial(jax.jit, static_argnames="binding")
-def _differences(frames: np.ndarray, amplitude: float, binding: Binding) -> Float[Array, "member *space channel"]:
-    """Of pairs of frames, scaled to `amplitude` times the frames' standard deviation at each point."""
-    normalised = binding.normalise(jnp.asarray(frames))
-    return amplitude / 2**0.5 * (normalised[::2] - normalised[1::2])
+@partial(jax.jit, static_argnames=("every", "grid", "order", "resampling"))
+def _aligned(
+    chunk: Chunk,
+    solid: Bool[ArrayLike, "*space"] | None,
+    every: int,
+    grid: tuple[int, ...],
+    order: tuple[int, ...],
+    resampling: Resampling,
+) -> Array:
+    def coarse(member: Frames) -> Frames:
+        return jnp.asarray(Trajectory(member, solid=solid).resized(grid, resampling).fields)
+
+    return jax.vmap(coarse)(chunk[:, every - 1 :: every])[..., np.array(order)]
+
+
+@partial(jax.jit, static_argnames="calibration")
+def _conformal(chunk: Chunk, leads: np.ndarray, calibration: Calibration) -> tuple[Frames, Frames]:
+    return calibration.interval(chunk, leads, LEVEL)
 
 
 @partial(jax.jit, static_argnames="frames")

@@ -15,10 +15,12 @@ from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.tuning import Precision
 from jaxretro.data.dataset import open_preferring
+from jaxretro.evaluation.outside import is_forecast_file
 from jaxretro.evaluation.regimes import find_regimes
 from jaxretro.evaluation.report import require_writable, write_report
 from jaxretro.evaluation.results import FREE_BASELINES, Evaluation
-from jaxretro.evaluation.scoring import evaluate, set_up, training_data
+from jaxretro.evaluation.scoring import evaluate
+from jaxretro.evaluation.setting_up import set_up, split_of
 
 UNFINISHED = "unfinished_scores"
 
@@ -26,7 +28,7 @@ UNFINISHED = "unfinished_scores"
 class Inputs(NamedTuple):
     """What `evaluate` takes from files. The weights stay on the host until they are known to fit."""
 
-    models: dict[str, Simulator]
+    models: dict[str, Simulator | Path]
     data: list[Trajectory]
     regimes: list[str]
     baseline: str | None
@@ -44,7 +46,7 @@ def open_inputs(
 ) -> Inputs:
     """Several datasets are scored as one, each with its first `trajectories`.
 
-    `baseline` is a row's name, or the path of one of the checkpoints.
+    `baseline` is a row's name, or the path of one of the checkpoints. Those may be forecast files too.
     """
     paths = [dataset] if isinstance(dataset, Path) else list(dataset)
     datasets = [open_preferring(path, split, default="test") for path in paths]
@@ -58,9 +60,13 @@ def open_inputs(
     if baseline is not None and baseline not in (*names, *FREE_BASELINES):
         by_path = {path.resolve(): name for path, name in zip(checkpoints, names, strict=True)}
         baseline = by_path.get(Path(baseline).resolve(), baseline)
-    models = {name: load_on_host(path) for name, path in zip(names, checkpoints, strict=True)}
+
+    def load(path: Path) -> Simulator:
+        sim = load_on_host(path)
+        return sim.with_precision(precision or sim.precision).with_limits(**limits or {})
+
     models = {
-        name: sim.with_precision(precision or sim.precision).with_limits(**limits or {}) for name, sim in models.items()
+        name: path if is_forecast_file(path) else load(path) for name, path in zip(names, checkpoints, strict=True)
     }
     title = f"Evaluation on {listing(dict.fromkeys(dataset.name for dataset in datasets))}"
     return Inputs(models, data, regimes, baseline, title)
@@ -81,13 +87,15 @@ def run_evaluation(inputs: Inputs, out: Path, *, overwrite: bool = False, **opti
 
 
 def estimate_evaluation(inputs: Inputs, **options: Any) -> Fit:
-    climate = training_data(inputs.data) or inputs.data
+    climate = split_of(inputs.data, "train") or inputs.data
     return set_up(inputs.models, inputs.data, climate, baseline=inputs.baseline, **options).fit
 
 
 def model_names(checkpoints: Sequence[Path]) -> list[str]:
-    """The folders' names, with as many of their parents as it takes to tell them apart."""
+    """The folders' names and forecast files' stems, with as many of their parents as it takes to tell them apart."""
     paths = [Path(os.path.normpath(path.absolute())) for path in checkpoints]
+    stems = [path.with_suffix("") if is_forecast_file(path) else path for path in paths]
+    paths = stems if len(set(stems)) == len(stems) else paths
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         names = [Path(*path.parts[-depth:]).as_posix() for path in paths]
         if len({*names, *FREE_BASELINES}) == len(names) + len(FREE_BASELINES):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Key, Shaped
+from jaxtyping import Array, Float, Int, Key, Shaped
 
 from jaxretro._util.compilation import JitWithOptions
 from jaxretro.evaluation.questions import Event, Questions
@@ -31,6 +31,7 @@ class TruthMeasures(NamedTuple):
     deviation: PerField
     amplitudes: Float[Array, "frame channel bin"]
     profiles: Profiles
+    points: Int[Array, " frame"]
     quantities: Float[Array, "frame quantity"] | None = None
 
 
@@ -68,7 +69,8 @@ def ensemble_sizes(members: int) -> list[int]:
 @partial(jax.jit, static_argnames="walls")
 def measure_truth(truth: Frames, weights: Weights, walls: tuple[int, ...]) -> TruthMeasures:
     profiles = tuple(grid.profile(truth, axis, weights) for axis in walls)
-    return TruthMeasures(*grid.grid_moments(truth, weights), amplitude_spectrum(truth[None], weights), profiles)
+    points = jnp.full(len(truth), truth[0, ..., 0].size if weights is None else jnp.count_nonzero(weights))
+    return TruthMeasures(*grid.grid_moments(truth, weights), amplitude_spectrum(truth[None], weights), profiles, points)
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -127,5 +129,8 @@ def measure_quantities(
 def _outcomes(forecast: Chunk, truth: Frames, events: tuple[Event, ...], weights: Weights) -> Outcomes | None:
     if not events:
         return None
-    places, values = np.array([event.place for event in events]), np.array([event.value for event in events], np.float32)
+    places, values = (
+        np.array([event.place for event in events]),
+        np.array([event.value for event in events], np.float32),
+    )
     return count_outcomes(forecast[..., places], truth[..., places], values, weights)

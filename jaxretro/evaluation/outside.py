@@ -167,7 +167,9 @@ def cases_in(
             if gaps := truth.gaps(range(first - history, first + stride)):
                 raise InputError(f"{truth.source} has a gap where a forecast of {outside[0].name} starts: {gaps[0]}")
             room = (truth.stretch_at(first).stop - first) // stride
-            cases.append(Case(index, first, min(room, steps or room, *(_reach(x, index, first, stride) for x in outside))))
+            cases.append(
+                Case(index, first, min(room, steps or room, *(_reach(x, index, first, stride) for x in outside)))
+            )
     log.info("Scoring the starts and leads of %s", listing(each.name for each in outside))
     return cases
 
@@ -176,7 +178,9 @@ def _reach(outside: Outside, trajectory: int, start: int, stride: int) -> int:
     leads = outside.forecasts[trajectory][start].leads
     with _lining_up(outside.name):
         if stride not in leads:
-            raise InputError(f"the first lead that is scored is {stride}, and its leads are {listing(leads)}, in frames")
+            raise InputError(
+                f"the first lead that is scored is {stride}, and its leads are {listing(leads)}, in frames"
+            )
     return next(step for step in counting(1) if (step + 1) * stride not in leads)
 
 
@@ -214,6 +218,8 @@ def _require_its_truth(outside: Outside, data: Sequence[Trajectory]) -> None:
         lead = min(forecast.leads)
         theirs = outside.read(Case(index, start, 1), [lead], outside.names, "_truth")[0]
         ours = np.asarray(truth[start - 1 + lead :][:1].fields)[..., [*map((truth.names or ()).index, outside.names)]]
-        errors, sizes = (np.nanmax(np.abs(x).reshape(-1, x.shape[-1]), axis=0, initial=0) for x in (theirs - ours, ours))
+        errors, sizes = (
+            np.nanmax(np.abs(x).reshape(-1, x.shape[-1]), axis=0, initial=0) for x in (theirs - ours, ours)
+        )
         if (errors > 1e-3 * sizes).any():
             raise InputError(f"the truth that it holds is not frame {start - 1 + lead} of {truth.source}")

@@ -31,7 +31,9 @@ class Layout(NamedTuple):
 
 def find_layout(dataset: xr.Dataset, truth: Trajectory) -> Layout:
     # A field that has a coordinate's name is written with an ending.
-    found = ((name, each) for name in truth.names or () for each in (name, f"{name}_field") if each in dataset.data_vars)
+    found = (
+        (name, each) for name in truth.names or () for each in (name, f"{name}_field") if each in dataset.data_vars
+    )
     if not (variables := dict(found)):
         summaries = any(f"{name}_mean" in dataset for name in truth.names or ())
         raise InputError(

@@ -38,10 +38,17 @@ def find_frames(
     def find(names: tuple[str, ...], ndim: int) -> xr.Variable | None:
         return next((labels[name] for name in names if name in labels and labels[name].ndim == ndim), None)
 
-    given, reference = _given(labels), find((*REFERENCE_TIMES, "time", "start"), 0)
+    reference = find((*REFERENCE_TIMES, "time"), 0)
+    given = _whole(find(("frames_given",) if reference is not None else ("frames_given", "start"), 0))
+    reference = find(("start",), 0) if reference is None else reference
     if given is None and reference is not None:
         given = 1 + int(_frames_at(_times(reference, truth).reshape(1), truth, "a forecast starts at")[0])
-    valid, numbered, period, lead = find(("valid_time", "time"), 1), find(("frame",), 1), find(PERIODS, 1), find(LEADS, 1)
+    valid, numbered, period, lead = (
+        find(("valid_time", "time"), 1),
+        find(("frame",), 1),
+        find(PERIODS, 1),
+        find(LEADS, 1),
+    )
     if lead is not None and (lead.dtype.kind not in "iu" or "units" in lead.attrs):
         period, lead = lead if period is None else period, None
 
@@ -67,10 +74,8 @@ def find_frames(
     return given, frames
 
 
-def _given(labels: Mapping[str, xr.Variable]) -> int | None:
-    counts = (labels[name] for name in ("frames_given", "start") if name in labels and not labels[name].ndim)
-    whole = (each for each in counts if each.dtype.kind in "iu" and "units" not in each.attrs)
-    return next((int(each.values) for each in whole), None)
+def _whole(label: xr.Variable | None) -> int | None:
+    return int(label.values) if label is not None and label.dtype.kind in "iu" and "units" not in label.attrs else None
 
 
 def _leads(lead: xr.Variable | None, count: int, stride: int) -> Int[np.ndarray, " lead"]:
@@ -132,7 +137,9 @@ def _times(label: xr.Variable, truth: Trajectory, since: bool = True) -> Float[n
     values, own = (label.values / np.timedelta64(1, "s"), "s") if label.dtype.kind == "m" else (label.values, own)
     if label.dtype.kind != "m" and (not own or not units or own == units):
         return values.astype(float)
-    theirs, ours = (_SECONDS.get(re.sub(r"(?<=..)s$", "", each.partition(" since ")[0].lower())) for each in (own, units))
+    theirs, ours = (
+        _SECONDS.get(re.sub(r"(?<=..)s$", "", each.partition(" since ")[0].lower())) for each in (own, units)
+    )
     if not theirs or not ours or (since and own.partition(" since ")[2] != units.partition(" since ")[2]):
         raise InputError(f"its times are in {own!r}, and those of {truth.source} in {units or 'no unit'!r}")
     return values * (theirs / ours)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import matplotlib as mpl
 import numpy as np
 from einops import rearrange
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, UInt8
 from PIL import Image
 
 from jaxretro.evaluation.film import Film
@@ -29,12 +29,13 @@ class Pictures(NamedTuple):
 def draw_field(film: Film, channel: int, rows: list[str]) -> Pictures:
     """All on the truth's colour scale."""
     truth = film.truth[..., channel]
+    solid = np.isnan(truth)
     views = {("truth", ""): truth} | {
         (row, "" if view == "forecast" and row != "truth" else view): frames[..., channel]
         for row in rows
         for view, frames in film.forecast(row).items()
     }
-    low, high = np.percentile(truth, [0.5, 99.5]).tolist()
+    low, high = np.percentile(truth[~solid] if not solid.all() else 0, [0.5, 99.5]).tolist()
     signed = low < 0 < high and max(-low, high) < 4 * min(-low, high)
     if signed:
         low, high = -max(-low, high), max(-low, high)
@@ -43,17 +44,20 @@ def draw_field(film: Film, channel: int, rows: list[str]) -> Pictures:
     colors = mpl.colormaps["RdBu_r" if signed else "viridis"](np.linspace(0, 1, _SHADES))[:, :3]
     palette = np.rint(255 * np.array([*colors, (0.5, 0.5, 0.5), (0.95, 0.96, 0.97)])).astype(np.uint8)
     strips = {
-        label: _png(_shades((frames.astype(float) - low) / (high - low)), palette) for label, frames in views.items()
+        label: _png(_shades((frames.astype(float) - low) / (high - low), solid), palette)
+        for label, frames in views.items()
     }
     aspect = float(np.clip(truth.shape[1] / truth.shape[2], 0.25, 4)) if truth.ndim == 3 else 2.0
     return Pictures(strips, aspect, low, high, [mpl.colors.to_hex(color) for color in colors[:: (_SHADES - 1) // 9]])
 
 
-def _shades(levels: Float[np.ndarray, "frame *plane"]) -> UInt8[np.ndarray, "frame x y"]:
+def _shades(
+    levels: Float[np.ndarray, "frame *plane"], solid: Bool[np.ndarray, "frame *plane"]
+) -> UInt8[np.ndarray, "frame x y"]:
     """Palette entries for levels from 0 to 1. A line becomes the area under its graph."""
     finite = np.isfinite(levels)
     levels = np.where(finite, levels.clip(0, 1), 1)
-    shades = np.where(finite, np.rint(levels * (_SHADES - 1)), _NON_FINITE)
+    shades = np.where(finite, np.rint(levels * (_SHADES - 1)), np.where(solid, _BLANK, _NON_FINITE))
     if levels.ndim == 2:
         shades = np.where(np.linspace(-0.05, 1.05, _LINE_HEIGHT) <= levels[..., None], shades[..., None], _BLANK)
     return shades.astype(np.uint8)

@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
+import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int, Key
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.core.binding import Binding, Channel
+from jaxretro.core.cells import cell_weights
 from jaxretro.core.observation import checked_conditions
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory, require_one_grid
@@ -36,6 +38,7 @@ class EvaluationPlan:
         cases: the forecasts that each row makes.
         chunk: scored frames at once. A forecast's last chunk is filled up, so each program is compiled for one shape.
         unit: the shortest chunk that holds whole network calls of every model.
+        by_size: whether cells weigh by their size.
     """
 
     binding: Binding
@@ -45,6 +48,7 @@ class EvaluationPlan:
     cases: tuple[Case, ...]
     chunk: int
     unit: int
+    by_size: bool = True
 
     @property
     def start(self) -> int:
@@ -74,6 +78,18 @@ class EvaluationPlan:
             for cases, count, first in zip(runs, counts, accumulate(counts, initial=0), strict=False)
             for place in range(len(cases))
         ]
+
+    def keys(self, seed: int) -> list[Key[Array, ""]]:
+        """For each case. The first of a trajectory does not depend on how many follow."""
+        keys = []
+        for first, *later in self.by_trajectory:
+            key = jax.random.fold_in(jax.random.key(seed), first.trajectory)
+            # Far from the numbers of network calls, which the first folds in.
+            keys += [key, *(jax.random.fold_in(key, 2**30 + case.start) for case in later)]
+        return keys
+
+    def weights(self, trajectory: Trajectory) -> Float[np.ndarray, "*space"] | None:
+        return cell_weights(self.binding.regrid(trajectory), self.by_size)
 
     def parts(self, index: int) -> list[range]:
         """The steps in each chunk of a case, counted from 0."""
@@ -143,7 +159,9 @@ def require_suited(
             checked_conditions(sim, data[case.trajectory][: case.start], sim.history_length)
     for trajectory in (*data, *climate):
         binding.locate(trajectory)
-    for own in [sim.binding for sim in sims] or [binding]:  # on each model's grid, since perturbations are drawn on that
+    for own in [sim.binding for sim in sims] or [
+        binding
+    ]:  # on each model's grid, since perturbations are drawn on that
         require_one_grid([own.regrid(trajectory) for trajectory in (*data, *climate)])
 
 

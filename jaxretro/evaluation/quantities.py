@@ -32,7 +32,9 @@ class Surroundings(NamedTuple):
         constants, weights = trajectory.constant_fields, cell_weights(trajectory)
         points = zip(trajectory.axes, trajectory.grid, strict=True)
         return cls(
-            {} if constants is None else dict(zip(trajectory.constant_names or (), np.moveaxis(constants, -1, 0), strict=False)),
+            {}
+            if constants is None
+            else dict(zip(trajectory.constant_names or (), np.moveaxis(constants, -1, 0), strict=False)),
             {axis: np.asarray(trajectory.coordinates.get(axis, np.arange(size))) for axis, size in points},
             trajectory.scalars,
             np.ones(trajectory.grid, np.float32) if weights is None else weights,
@@ -84,7 +86,9 @@ class Quantities:
 
     def __init__(self, functions: Mapping[str, Quantity], names: Sequence[str], example: Trajectory) -> None:
         """`names` are the fields of the chunks to come. `example` is on their grid, and its last frame is tried."""
-        if not isinstance(functions, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in functions.items()):
+        if not isinstance(functions, Mapping) or not all(
+            isinstance(k, str) and callable(f) for k, f in functions.items()
+        ):
             raise InputError("quantities must give functions of a frame by name, such as {'Nu': nusselt}")
         self.functions, self._axes = dict(functions), example.axes
         self._fields = tuple(name for name in example.names or names if name in names)
@@ -103,7 +107,9 @@ class Quantities:
     def __call__(
         self, chunk: Float[Array, "member frame *space channel"], surroundings: Surroundings
     ) -> Float[ArrayLike, "member frame quantity"]:
-        on_host = None if len(self._traced) == len(self.functions) else self._as_given(np.asarray(chunk), surroundings, np)
+        on_host = (
+            None if len(self._traced) == len(self.functions) else self._as_given(np.asarray(chunk), surroundings, np)
+        )
         columns = [
             self._traced[name](chunk, surroundings) if name in self._traced else self._each(name, on_host, surroundings)
             for name in self.functions
@@ -113,7 +119,9 @@ class Quantities:
     def describe(self) -> list[Any]:
         """What changes when a function does: its code, and its value on one frame."""
         codes = [getattr(function, "__code__", None) for function in self.functions.values()]
-        plain = [code and (code.co_code, code.co_names, [x for x in code.co_consts if np.isscalar(x)]) for code in codes]
+        plain = [
+            code and (code.co_code, code.co_names, [x for x in code.co_consts if np.isscalar(x)]) for code in codes
+        ]
         return [self.trials, plain]
 
     def _try(self, name: str, frame: np.ndarray, surroundings: Surroundings, source: str) -> None:

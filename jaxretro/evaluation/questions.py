@@ -41,7 +41,9 @@ def ask(
         raise InputError(f"thresholds must give values by name, such as {{{fields[0]!r}: 0.8}}; got {thresholds!r}")
     values = {name: _numbers(name, given) for name, given in (thresholds or {}).items()}
     if unknown := [name for name in values if name not in (*fields, *quantities)]:
-        raise InputError(f"a threshold is for {unknown[0]!r}, but the choices are {listing([*fields, *quantities], 32)}")
+        raise InputError(
+            f"a threshold is for {unknown[0]!r}, but the choices are {listing([*fields, *quantities], 32)}"
+        )
     if both := [name for name in values if name in fields and name in quantities]:
         raise InputError(f"a threshold is for {both[0]}, which is a field and a quantity; rename the quantity")
 

@@ -6,18 +6,18 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import get_args
 
 import jinja2
 import numpy as np
 
 from jaxretro._util.errors import InputError
 from jaxretro._util.files import claim, staged
-from jaxretro.evaluation import figures
+from jaxretro.evaluation import figures, physics_figures
+from jaxretro.evaluation.findings import percent
 from jaxretro.evaluation.pictures import draw_field
-from jaxretro.evaluation.results import Breakdown, Evaluation
-from jaxretro.evaluation.tables import write_tables
-from jaxretro.evaluation.verdict import judge, percent, reach_verdict
+from jaxretro.evaluation.results import Evaluation
+from jaxretro.evaluation.tables import TABLES, write_tables
+from jaxretro.evaluation.verdict import judge, reach_verdict
 from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, Interval
 
 TITLES = {
@@ -29,7 +29,6 @@ TITLES = {
     "spectral_error": "Spectral error",
 }
 _STILLS = 5
-_TABLES = ("summary.csv", "overall.csv", *(f"by_{by}.csv" for by in get_args(Breakdown)))
 _OTHER_FILES = ("scores.nc", "method.json", "report.html")
 
 
@@ -41,15 +40,15 @@ def _earlier_report(folder: Path) -> list[Path]:
     """The folder may hold other files, but none under a report's names."""
     if folder.is_file():
         raise InputError(f"{folder} is a file, and a report is a folder")
-    earlier = [folder / name for name in (*_TABLES, *_OTHER_FILES) if os.path.lexists(folder / name)]
+    earlier = [folder / name for name in (*TABLES, *_OTHER_FILES) if os.path.lexists(folder / name)]
     is_report = _is_our_table(folder / "summary.csv")
-    if others := [file for file in earlier if not is_report or (file.name in _TABLES and not _is_our_table(file))]:
+    if others := [file for file in earlier if not is_report or (file.name in TABLES and not _is_our_table(file))]:
         raise InputError(f"{others[0]} is no part of a report, which would replace it; choose another folder")
     return earlier
 
 
 def _is_our_table(path: Path) -> bool:
-    return path.is_file() and re.match(rb"model,metric,(\w+,)?median,low,high", path.read_bytes()) is not None
+    return path.is_file() and re.match(rb"model,metric,(\w+,)*(median|mean),low,high", path.read_bytes()) is not None
 
 
 def write_report(evaluation: Evaluation, folder: Path, title: str = "Evaluation", *, overwrite: bool = False) -> None:
@@ -88,6 +87,8 @@ def _render(evaluation: Evaluation, title: str) -> str:
         fewest=FEWEST_TRAJECTORIES,
         titles=TITLES,
         figures=figures,
+        physics=physics_figures,
+        zip=zip,
         pens=figures.pens(evaluation),
         pictures={field: draw_field(film, channel, shown) for channel, field in enumerate(film.fields)},
         stills=_stills(len(film.leads)),

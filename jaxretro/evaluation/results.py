@@ -1,23 +1,32 @@
 """What an evaluation gives, and its aggregates."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
 
 from jaxretro._util.errors import InputError, listing
-from jaxretro.evaluation.film import Film
+from jaxretro.evaluation.samples import improvement_over, independent, mean_over, median_over
 from jaxretro.scores import bootstrap
 from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval
+
+if TYPE_CHECKING:
+    from jaxretro.evaluation.film import Film
 
 #: The paper's.
 METRICS = ("crps", "vrmse", "ssr")
 ALL_METRICS = (*METRICS, "scaled_crps", "energy", "spectral_error")
 #: The rows that are made of the data's own frames, and so have its spectrum and its range.
 TRUE_FRAMES = ("persistence", "climatology")
-FREE_BASELINES = (*TRUE_FRAMES, "perturbed")
+#: Those that a deterministic model gives with no training.
+FREE_ENSEMBLES = PERTURBED, SAMPLED, BOTH = "perturbed", "symmetries", "perturbed+symmetries"
+FREE_BASELINES = (*TRUE_FRAMES, *FREE_ENSEMBLES)
+#: Skill over climatology ends where a row's CRPS reaches this share of climatology's.
+NO_SKILL = 0.95
 
 Breakdown = Literal["field", "lead", "regime", "size"]
 
@@ -35,18 +44,50 @@ class Evaluation:
     """What `evaluate` gives: every score, and their medians and intervals over trajectories.
 
     Attributes:
-        scores: each metric over `(model, trajectory, lead, field)`, with spectra, rank histograms and scores
-            by ensemble size; its attributes record the method. `lead` counts frames of the data after the last one
+        scores: each metric over `(model, trajectory, lead, field)`, with `start` after `trajectory` if there are several,
+            and much else; its attributes record the method. `lead` counts frames of the data after the last one
             given. A score is infinite where a member is not finite, and NaN where it does not apply: past the end of a
             shorter trajectory, or the spread of one member. `blown_up` also marks a member that is finite but far off.
-        film: a few frames of the first trajectory.
+        film: a few frames of the first forecast.
         chosen_baseline: the row that the user asked to compare with, if any.
     """
 
     scores: xr.Dataset
-    film: Film
+    film: "Film"
     chosen_baseline: str | None = None
-    _resampled: dict[tuple[str, str | None], xr.DataArray] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def copies(self) -> "Evaluation | None":
+        """That of the trajectories which copy training ones, if some do. Unless all do, all else here leaves them out."""
+        return (
+            Evaluation(self.scores.isel(trajectory=self._set_apart), self.film, self.baseline)
+            if self._set_apart.any()
+            else None
+        )
+
+    @cached_property
+    def unseen(self) -> xr.Dataset:
+        """`scores` without the `copies`."""
+        return self.scores.isel(trajectory=~self._set_apart) if self._set_apart.any() else self.scores
+
+    @cached_property
+    def samples(self) -> xr.Dataset:
+        """What medians and intervals are taken over: `unseen`, averaged over the starts of each trajectory or block."""
+        return independent(self.unseen)
+
+    @property
+    def count(self) -> int:
+        """Of the `samples`."""
+        return self.samples.sizes["trajectory"]
+
+    @property
+    def sample_name(self) -> str:
+        return "trajectories" if self.count == self.unseen.sizes["trajectory"] else "blocks"
+
+    @cached_property
+    def _set_apart(self) -> Bool[np.ndarray, " trajectory"]:
+        copied = self.scores["copy_of"].values != "" if "copy_of" in self.scores else np.zeros(1, bool)
+        return copied & ~copied.all()
 
     @property
     def models(self) -> list[str]:
@@ -61,11 +102,12 @@ class Evaluation:
     def free_baselines(self) -> list[str]:
         return [model for model in self.models if model in FREE_BASELINES]
 
-    @property
+    @cached_property
     def baseline(self) -> str:
-        """Unless chosen: the best deterministic model, else the first model, and for a lone one the best free one.
+        """Unless chosen: the best free ensemble, if there are such and a model is an ensemble too.
 
-        Where all are deterministic, the best is the candidate, and so the runner-up is the baseline.
+        Else the best deterministic model, else the first model, and for a lone one the best free baseline. Where all are
+        deterministic, the best is the candidate, and so the runner-up is the baseline.
         """
         if self.chosen_baseline is not None:
             return self.chosen_baseline
@@ -74,12 +116,16 @@ class Evaluation:
         deterministic = [model for model in self.simulators if self.members(model) == 1]
         if deterministic == self.simulators:
             deterministic.remove(self.best(deterministic))
+        elif free := [model for model in self.models if model in FREE_ENSEMBLES]:
+            return self.best(free)
         return self.best(deterministic or self.simulators[:1])
 
-    @property
+    @cached_property
     def candidate(self) -> str:
-        """The best model besides the baseline."""
-        return self.best([model for model in self.simulators if model != self.baseline])
+        """The best model besides the baseline; against a free ensemble, the best ensemble."""
+        others = [model for model in self.simulators if model != self.baseline]
+        ensembles = [model for model in others if self.members(model) > 1]
+        return self.best(ensembles if ensembles and self.baseline in FREE_ENSEMBLES else others)
 
     @property
     def deciding_metric(self) -> str:
@@ -96,11 +142,11 @@ class Evaluation:
         return int(self.scores["members"].sel(model=model))
 
     def per_trajectory(self, model: str, metric: str) -> Float[np.ndarray, " trajectory"]:
-        """The unweighted mean over leads and fields."""
-        return self.scores[metric].sel(model=model).mean(["lead", "field"]).values
+        """For each of the `samples`, the unweighted mean over leads and fields."""
+        return self._averaged(metric).values[self.models.index(model)]
 
     def blown_up(self, model: str) -> Bool[np.ndarray, " trajectory"]:
-        return self.scores["blown_up"].sel(model=model).any(["lead", "field"]).values
+        return self.samples["blown_up"].values[self.models.index(model)].any(axis=(1, 2))
 
     def blow_ups(self, model: str) -> int:
         """On how many trajectories a member blew up, to finite values or not. A median does not show these."""
@@ -108,7 +154,7 @@ class Evaluation:
 
     def blow_ups_by(self, by: Breakdown) -> xr.DataArray:
         """Over `(model, by)`. Each size has the count of the whole ensemble."""
-        blown = self.scores["blown_up"].any([axis for axis in ("lead", "field") if axis != by])
+        blown = self.samples["blown_up"].any([axis for axis in ("lead", "field") if axis != by])
         counts = (blown.groupby("regime") if by == "regime" else blown).sum("trajectory")
         return counts.broadcast_like(self.scores[by] if by == "size" else counts).transpose("model", by)
 
@@ -117,7 +163,7 @@ class Evaluation:
         return bootstrap.clearly_more(self.blown_up(model), self.blown_up(other))
 
     def summary(self, metrics: tuple[str, ...] = METRICS) -> list[Row]:
-        """The bootstrap median over trajectories, with its 95% interval. One member has no spread-skill row."""
+        """The median over trajectories, with its 95% interval. One member has no spread-skill row."""
         return [
             Row(model, metric, *self.median(model, metric))
             for model in self.models
@@ -136,37 +182,51 @@ class Evaluation:
         )
 
     def medians(self, metric: str, by: Breakdown, level: int = TABLE_LEVEL) -> xr.DataArray:
-        """Bootstrap medians over `(model, by, bound)`; the bounds are `median`, `low` and `high`."""
-        return intervals(self._resample(metric, by), level)
+        """Medians over `(model, by, bound)`; the bounds are `median`, `low` and `high`."""
+        return self._broken_down(partial(median_over, level=level), metric, by)
 
     def improvements(self, metric: str, by: Breakdown, baseline: str | None = None) -> xr.DataArray:
         """How much lower each model scores than the baseline, in percent, laid out as `medians`."""
-        samples = self._resample(metric, by)
-        gains = bootstrap.percent_lower(samples.values, samples.sel(model=[baseline or self.baseline]).values)
-        return intervals(samples.copy(data=gains), TABLE_LEVEL)
+        return self._broken_down(partial(improvement_over, baseline=baseline or self.baseline), metric, by)
 
-    def _resample(self, metric: str, by: Breakdown) -> xr.DataArray:
-        if (metric, by) not in self._resampled:
-            offered = METRICS if by == "size" else ALL_METRICS
-            if metric not in offered or by not in ("field", "lead", "regime", "size"):
-                raise InputError(f"there is no {metric} by {by}; {listing(offered)} go by field, lead, regime or size")
-            scores = self.scores[f"{metric}_by_size" if by == "size" else metric]
-            scores = scores.mean([axis for axis in ("lead", "field") if axis in scores.dims and axis != by])
-            samples = scores.groupby("regime").map(resample) if by == "regime" else resample(scores)
-            self._resampled[metric, by] = samples.transpose("model", by, "resample")
-        return self._resampled[metric, by]
+    def means(self, name: str, *by: str, level: int = TABLE_LEVEL) -> xr.DataArray:
+        """Of any variable, such as `coverage` or `brier`, over `(model, *by, bound)`: `mean`, `low` and `high`."""
+        if name not in self.samples or not {"trajectory", *by} <= set(self.samples[name].dims):
+            raise InputError(f"there is no {name} by {listing(by)}; the scores hold {listing(self.scores, 64)}")
+        return mean_over(self._averaged(name, *by), level).transpose(..., *by, "bound")
 
+    def reliability(self, model: str, event: str) -> xr.Dataset:
+        """For each `probability` that the members can give: the `count` of cells, and the event's `frequency` there."""
+        members, own = self.members(model), self.samples.sel(model=model, event=event, drop=True)
+        counts = own[["event_forecasts", "event_hits"]].isel(rank=slice(members + 1)).sum("trajectory")
+        counts = counts.rename(rank="probability").assign_coords(probability=np.arange(members + 1) / members)
+        count = counts["event_forecasts"]
+        return xr.Dataset({"count": count, "frequency": counts["event_hits"] / count.where(count > 0)})
 
-def resample(scores: xr.DataArray) -> xr.DataArray:
-    """Bootstrap medians, with `resample` in place of `trajectory`."""
-    return xr.apply_ufunc(
-        bootstrap.resampled_medians, scores, input_core_dims=[["trajectory"]], output_core_dims=[["resample"]]
-    )
+    def horizon(self, model: str) -> Interval:
+        """The first lead at which its median CRPS is not 5% below climatology's; infinite if there is none."""
+        scores = self._averaged(self.deciding_metric, "lead")
+        ratio = scores.sel(model=model) / scores.sel(model="climatology")
+        ended = median_over(ratio).sel(bound=["median", "high", "low"]).transpose("bound", "lead") >= NO_SKILL
+        return Interval(*(float(self.scores["lead"][row.argmax()]) if row.any() else np.inf for row in ended.values))
 
+    def _averaged(self, name: str, *by: str) -> xr.DataArray:
+        if (key := (name, *by)) not in self._averages:
+            scores = self.samples[name]
+            self._averages[key] = scores.mean([x for x in scores.dims if x not in ("model", "trajectory", *by)])
+        return self._averages[key]
 
-def intervals(samples: xr.DataArray, level: int) -> xr.DataArray:
-    """With `bound` in place of `resample`."""
-    bounds = xr.apply_ufunc(
-        bootstrap.interval, samples, level, input_core_dims=[["resample"], []], output_core_dims=[["bound"]]
-    )
-    return bounds.assign_coords(bound=list(Interval._fields))
+    @cached_property
+    def _averages(self) -> dict[tuple[str, ...], xr.DataArray]:
+        return {}
+
+    def _broken_down(
+        self, estimate: Callable[[xr.DataArray], xr.DataArray], metric: str, by: Breakdown
+    ) -> xr.DataArray:
+        offered = METRICS if by == "size" else ALL_METRICS
+        if metric not in offered or by not in ("field", "lead", "regime", "size"):
+            raise InputError(f"there is no {metric} by {by}; {listing(offered)} go by field, lead, regime or size")
+        scores = self._averaged(f"{metric}_by_size" if by == "size" else metric, by)
+        return (scores.groupby("regime").map(estimate) if by == "regime" else estimate(scores)).transpose(
+            "model", by, "bound"
+        )

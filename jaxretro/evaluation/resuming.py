@@ -1,4 +1,4 @@
-"""Keeping each finished trajectory's scores on the disk, so that an interrupted evaluation goes on."""
+"""Keeping each finished forecast's scores on the disk, so that an interrupted evaluation goes on."""
 
 import dataclasses
 import hashlib
@@ -18,6 +18,7 @@ from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.core.weights import named_arrays
 from jaxretro.evaluation.plan import EvaluationPlan
+from jaxretro.evaluation.quantities import Surroundings
 from jaxretro.evaluation.sizing import one_of_each_kind
 from jaxretro.forecast.ensembles import prepare
 
@@ -25,13 +26,17 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class Kept:
-    """One file for each trajectory. Its name holds the evaluation's `identity`, so no other reads or replaces it."""
+    """One file for each case. Its name holds the evaluation's `identity`, so no other reads or replaces it."""
 
     def __init__(self, folder: Path, identity: str) -> None:
+        self._folder, self._identity = folder, identity
+
+    @staticmethod
+    def claim(folder: Path) -> Path:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and resume takes a folder")
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._identity = folder, identity
+        return folder
 
     def write(self, index: int, arrays: dict[str, Any]) -> None:
         contents = msgpack_serialize(arrays)
@@ -39,7 +44,7 @@ class Kept:
             draft.write_bytes(hashlib.sha256(contents).digest() + contents)
 
     def read(self, index: int) -> dict[str, Any] | None:
-        """None if the trajectory is not scored yet, or its file is damaged."""
+        """None if the case is not scored yet, or its file is damaged."""
         stored = self._path(index).read_bytes() if self._path(index).exists() else b""
         checksum, contents = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         return msgpack_restore(contents) if checksum == hashlib.sha256(contents).digest() else None
@@ -59,22 +64,26 @@ def identify(
     frames = [(each.fingerprint(), each.names, each.boundaries) for each in (*data, *climate)]
     parts = [version("jaxretro"), jax.__version__, dataclasses.replace(plan, chunk=0), settings, list(models), frames]
     digest = hashlib.sha256(repr(parts).encode())
+    for each in data:  # what weights and quantities take
+        for array in jax.tree.leaves(Surroundings.of(plan.binding.regrid(each))):
+            digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else _as_bytes(array).data)
     for sim in models.values():
-        for part in _describe(sim, data, plan.start):
+        for part in _describe(sim, data, plan):
             digest.update(part.encode() if isinstance(part, str) else part.data)
     return digest.hexdigest()[:32]
 
 
-def _describe(sim: Simulator, data: Sequence[Trajectory], start: int) -> Iterator[str | np.ndarray]:
-    yield repr(sim.binding)
+def _describe(sim: Simulator, data: Sequence[Trajectory], plan: EvaluationPlan) -> Iterator[str | np.ndarray]:
+    yield repr((sim.binding, sim.calibration))
     yield from map(_as_bytes, named_arrays(sim).values())
-    for trajectory in data:
-        conditions, structure = jax.tree.flatten(checked_conditions(sim, trajectory[:start], sim.history_length))
+    for case in plan.cases:
+        history = data[case.trajectory][: case.start]
+        conditions, structure = jax.tree.flatten(checked_conditions(sim, history, sim.history_length))
         yield str(structure)
         yield from map(_as_bytes, conditions)
     # The program holds what no array does: the model's settings and its code.
-    for trajectory in one_of_each_kind(data):
-        forecast = prepare(sim.with_limits(), trajectory[:start], 1, 1, devices=jax.local_devices()[:1])
+    for history in one_of_each_kind(plan, data):
+        forecast = prepare(sim.with_limits(), history, 1, 1, devices=jax.local_devices()[:1])
         yield from (program.traced.lower().as_text() for program in forecast.trace_whole(sim.frames_per_call))
 
 

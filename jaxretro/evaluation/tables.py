@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -14,11 +15,23 @@ from jaxretro.scores.bootstrap import Interval
 Line = Sequence[object]
 
 _GAINS = "baseline", "improvement", "improvement_low", "improvement_high"
+#: Means over trajectories: the variables in each table, and what they go by besides the lead.
+_MEANS = {
+    "coverage.csv": (("coverage", "width"), "field"),
+    "thresholds.csv": (("brier", "plain_brier"), "event"),
+    "quantities.csv": (("quantity_crps", "quantity_mean", "true_quantity"), "quantity"),
+}
+TABLES = ("summary.csv", "overall.csv", "copies.csv", *(f"by_{by}.csv" for by in get_args(Breakdown)), *_MEANS)
 
 
 def write_tables(evaluation: Evaluation, folder: Path) -> None:
     _write(folder / "summary.csv", Row._fields, evaluation.summary())
     _write(folder / "overall.csv", (*Row._fields, *_GAINS, "blow_ups"), _overall(evaluation))
+    if evaluation.copies:
+        _write(folder / "copies.csv", (*Row._fields, *_GAINS, "blow_ups"), _overall(evaluation.copies))
+    for file, (names, by) in _MEANS.items():
+        if names[0] in evaluation.scores:
+            _write(folder / file, ("model", "metric", by, "lead", "mean", "low", "high"), _means(evaluation, names, by))
     for by in get_args(Breakdown):
         _write(
             folder / f"by_{by}.csv",
@@ -42,6 +55,17 @@ def _by(evaluation: Evaluation, by: Breakdown) -> Iterator[Line]:
             for label, score, change, count in zip(medians[by].values.tolist(), *columns, strict=True):
                 if not np.isnan(score[0]):
                     yield model, metric, label, *score, *_gains(metric, baseline, change), count
+
+
+def _means(evaluation: Evaluation, names: Sequence[str], by: str) -> Iterator[Line]:
+    for name in names:
+        means = evaluation.means(name, by, "lead")
+        labels = product(
+            evaluation.models if "model" in means.dims else ["truth"], *(means[x].values.tolist() for x in (by, "lead"))
+        )
+        for (model, *label), bounds in zip(labels, means.values.reshape(-1, 3).tolist(), strict=True):
+            if not np.isnan(bounds[0]):
+                yield model, name, *label, *bounds
 
 
 def _gains(metric: str, baseline: str, gain: Iterable[float]) -> Line:

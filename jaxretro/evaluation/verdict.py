@@ -3,13 +3,14 @@
 import math
 from typing import Literal, NamedTuple
 
-from jaxretro.evaluation.results import Evaluation
+from jaxretro._util.errors import listing
+from jaxretro.evaluation.findings import find_all, percent
+from jaxretro.evaluation.results import FREE_ENSEMBLES, Evaluation
 from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, Interval
 
 Outcome = Literal["better", "worse", "unclear"]
 
 _ENOUGH_TRAJECTORIES = 20
-_CALIBRATED = 0.8, 1.25
 
 
 class Verdict(NamedTuple):
@@ -29,8 +30,7 @@ def judge(gain: Interval, trajectories: int) -> Outcome:
 
 def compare(evaluation: Evaluation, model: str, other: str) -> Outcome:
     """Blow-ups come first. A row that has any is never the better one, whatever its median."""
-    count = evaluation.scores.sizes["trajectory"]
-    outcome = judge(evaluation.improvement(model, other, evaluation.deciding_metric), count)
+    outcome = judge(evaluation.improvement(model, other, evaluation.deciding_metric), evaluation.count)
     if evaluation.is_less_stable(model, other):
         return "worse"
     if evaluation.is_less_stable(other, model):
@@ -41,7 +41,7 @@ def compare(evaluation: Evaluation, model: str, other: str) -> Outcome:
 
 
 def reach_verdict(evaluation: Evaluation) -> Verdict:
-    model, baseline, count = evaluation.candidate, evaluation.baseline, evaluation.scores.sizes["trajectory"]
+    model, baseline, count = evaluation.candidate, evaluation.baseline, evaluation.count
     free, deciding = evaluation.best(evaluation.free_baselines), evaluation.deciding_metric
     title = "CRPS" if deciding == "crps" else "Scaled CRPS"
 
@@ -53,7 +53,9 @@ def reach_verdict(evaluation: Evaluation) -> Verdict:
         return evaluation.median(free, deciding).median < evaluation.median(row, deciding).median
 
     outcome, over_free = compare(evaluation, model, baseline), compare(evaluation, model, free)
-    findings, caveats = [change(title, baseline, deciding), change("VRMSE", baseline, "vrmse")], []
+    findings, caveats = [f"{change(title, baseline, deciding)} {change('VRMSE', baseline, 'vrmse')}"], []
+    if others := [row for row in evaluation.simulators if row not in (model, baseline)]:
+        findings.append(change(title, evaluation.best(others), deciding))
     headline, lower = _headline(evaluation, outcome, count), f"a lower {title[:-4].lower()}CRPS"
     if free != baseline:
         findings.append(change(title, free, deciding))
@@ -67,10 +69,15 @@ def reach_verdict(evaluation: Evaluation) -> Verdict:
     elif is_beaten(baseline):
         findings.append(f"Even {free} has {lower} than {baseline}.")
 
-    findings += _calibration(evaluation, model)
+    answers = find_all(evaluation, model)
+    findings += [answer.text for answer in answers if not answer.is_flaw]
+    caveats += [answer.text for answer in answers if answer.is_flaw]
+    copies = describe_copies(evaluation)
+    if copies and not evaluation.copies:
+        outcome, headline = "unclear", f"On training data only: {headline}"
     overall = "unclear" if outcome == "better" and over_free != "better" else outcome
     return Verdict(
-        overall, f"{headline}.", findings, caveats + describe_blow_ups(evaluation) + _doubts(evaluation, count)
+        overall, f"{headline}.", findings, caveats + describe_blow_ups(evaluation) + copies + _doubts(evaluation)
     )
 
 
@@ -78,18 +85,33 @@ def describe_blow_ups(evaluation: Evaluation) -> list[str]:
     return [f"{row} {_blows_up(evaluation, row)}." for row in evaluation.models if evaluation.blow_ups(row)]
 
 
+def describe_copies(evaluation: Evaluation) -> list[str]:
+    scores = evaluation.scores
+    if "copy_of" not in scores or not (copied := (scores["copy_of"] != "").values).any():
+        return []
+    if copied.all():
+        return ["All scored trajectories copy training ones, so the scores say nothing of new data."]
+    numbers = listing(scores["trajectory"].values[copied], 12)
+    return [
+        f"{copied.sum()} of {len(copied)} test trajectories copy training ones (numbers {numbers}). "
+        "They are scored apart, and the verdict leaves them out."
+    ]
+
+
 def _blows_up(evaluation: Evaluation, row: str) -> str:
-    return f"blows up on {evaluation.blow_ups(row)} of {evaluation.scores.sizes['trajectory']} trajectories"
+    return f"blows up on {evaluation.blow_ups(row)} of {evaluation.count} {evaluation.sample_name}"
 
 
 def _headline(evaluation: Evaluation, outcome: Outcome, count: int) -> str:
-    model, baseline = evaluation.candidate, evaluation.baseline
+    model, row = evaluation.candidate, evaluation.baseline
+    is_rival = row in FREE_ENSEMBLES and evaluation.chosen_baseline is None
+    baseline = f"the best free ensemble ({row})" if is_rival else row
     if evaluation.blow_ups(model):
-        counts = f"{_blows_up(evaluation, model)} ({baseline}: {evaluation.blow_ups(baseline)})"
+        counts = f"{_blows_up(evaluation, model)} ({row}: {evaluation.blow_ups(row)})"
         return f"{model} is worse than {baseline}: it {counts}" if outcome == "worse" else f"{model} {counts}"
     if count < FEWEST_TRAJECTORIES:
         return f"Too few trajectories to tell whether {model} is better than {baseline}"
-    which = f", which {_blows_up(evaluation, baseline)}" if evaluation.blow_ups(baseline) else ""
+    which = f", which {_blows_up(evaluation, row)}" if evaluation.blow_ups(row) else ""
     if outcome == "unclear":
         return f"There is no clear difference between {model} and {baseline}{which}"
     return f"{model} is {outcome} than {baseline}{which}"
@@ -107,25 +129,22 @@ def _in_words(gain: Interval, count: int) -> str:
     return f"{change} (95% interval: {percent(least)} to {percent(most)})"
 
 
-def percent(value: float, sign: str = "") -> str:
-    digits = ".1f" if 0.1 <= abs(value) < 1e3 else ".0f" if 1e3 <= abs(value) < 1e6 else ".1g"
-    return f"{value + 0:{sign}{digits}}%".replace("inf", "\N{INFINITY}")  # + 0 turns -0.0 into 0.0
-
-
-def _calibration(evaluation: Evaluation, model: str) -> list[str]:
-    ratio, (low, high) = evaluation.median(model, "ssr").median, _CALIBRATED
-    if not math.isfinite(ratio):
-        return []
-    meaning = "overconfident" if ratio < low else "too dispersed" if ratio > high else "near 1, as it should be"
-    return [f"The ensemble's spread-skill ratio is {ratio:#.3g}: {meaning}."]
-
-
-def _doubts(evaluation: Evaluation, count: int) -> list[str]:
-    doubts = []
+def _doubts(evaluation: Evaluation) -> list[str]:
+    count, samples, method, doubts = evaluation.count, evaluation.sample_name, evaluation.scores.attrs, []
     if count < FEWEST_TRAJECTORIES:
-        doubts.append(f"A 95% interval takes at least {FEWEST_TRAJECTORIES} trajectories, and this scores {count}.")
+        more = " One long run counts as several with many starts and few steps." * (count == 1)
+        doubts.append(
+            f"A 95% interval takes at least {FEWEST_TRAJECTORIES} trajectories, and this scores {count}.{more}"
+        )
     elif count < _ENOUGH_TRAJECTORIES:
-        doubts.append(f"With only {count} trajectories the intervals are rough, and tend to be too narrow.")
-    if evaluation.scores.attrs["climate"] == "scored":
+        doubts.append(f"With only {count} {samples} the intervals are wide, so a small difference goes unseen.")
+    if method["climate"] == "scored":
         doubts.append("Climatology draws from the trajectories that are scored, which flatters it.")
+    if (chosen_on := method.get("perturbation_chosen_on")) == "untuned":
+        doubts.append(
+            f"The perturbation of {method['perturbation']:g} is untuned, for want of a validation split: "
+            "another may make a stronger rival."
+        )
+    elif chosen_on == "scored":
+        doubts.append("The perturbation was chosen on trajectories that are scored, which flatters it.")
     return doubts

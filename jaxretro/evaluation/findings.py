@@ -1,0 +1,186 @@
+"""A forecaster's other questions about one row: how sure, how far ahead, how likely, and whether the physics is right."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from jaxretro._util.errors import listing
+from jaxretro.evaluation.results import Evaluation
+from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES, clearly_not_zero
+from jaxretro.scores.metrics import ratio_of
+
+#: Where a spread-skill ratio is near 1, and how far a 90% interval's coverage may be from that.
+_CALIBRATED, _COVERAGE_MARGIN = (0.9, 1.1), 0.03
+#: A drift counts from this share of the truth's standard deviation, or of a field's variance; and beyond rounding.
+_DRIFT, _ROUNDING = 0.1, 1e-3
+_MOST_LINES = 3
+
+
+class Finding(NamedTuple):
+    text: str
+    is_flaw: bool = False
+
+
+def find_all(evaluation: Evaluation, model: str) -> list[Finding]:
+    questions = {
+        "true_mean": _horizon,
+        "true_variance": _drifts,
+        "true_quantity": _quantities,
+        "brier": _events,
+        "coverage": _coverage,
+    }
+    answers = [
+        line for needs, answer in questions.items() if needs in evaluation.scores for line in answer(evaluation, model)
+    ]
+    return [*_spread(evaluation, model), *answers]
+
+
+def percent(value: float, sign: str = "") -> str:
+    digits = ".1f" if 0.1 <= abs(value) < 1e3 else ".0f" if 1e3 <= abs(value) < 1e6 else ".1g"
+    return f"{value + 0:{sign}{digits}}%".replace("inf", "\N{INFINITY}")  # + 0 turns -0.0 into 0.0
+
+
+def _spread(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    def meaning(ratio: float) -> str:
+        return "overconfident" if ratio < _CALIBRATED[0] else "too dispersed" if ratio > _CALIBRATED[1] else ""
+
+    ratio, low, high = evaluation.median(model, "ssr")
+    if not math.isfinite(ratio):
+        return
+    text, flaw = f"The ensemble's spread-skill ratio is {ratio:#.3g}", meaning(ratio)
+    # A mean of each frame's ratio is too high where a frame has few degrees of freedom. Pooled errors are not.
+    if (
+        "spread" in evaluation.scores
+        and (pooled := _pooled_ratio(evaluation, model)) < ratio
+        and meaning(pooled) != flaw
+    ):
+        text, flaw = f"{text}, and {pooled:#.3g} with the errors of all forecasts pooled", meaning(pooled)
+        low, high = low * pooled / ratio, high * pooled / ratio
+    doubt = ", though not clearly" * (low <= 1 <= high or evaluation.count < FEWEST_TRAJECTORIES)
+    yield Finding(f"{text}: {flaw}{doubt}." if flaw else f"{text}: near 1, as it should be.")
+
+
+def _pooled_ratio(evaluation: Evaluation, model: str) -> float:
+    own = evaluation.unseen[["spread", "rmse", "blown_up"]].sel(model=model)
+    squares = own[["spread", "rmse"]].astype(float).where(~own["blown_up"]) ** 2
+    pooled = squares.mean([axis for axis in squares.dims if axis != "field"]) ** 0.5
+    ratios = ratio_of(pooled["spread"], pooled["rmse"], evaluation.members(model))
+    return float(ratios.where(evaluation.scores["field_scale"].notnull()).mean())
+
+
+def _coverage(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    level = evaluation.scores.attrs["level"]
+    share, low, high = evaluation.means("coverage").sel(model=model).values.tolist()
+    if math.isnan(share):
+        return
+    kind = "conformal " * bool(evaluation.scores["calibrated"].sel(model=model))
+    text = f"Its {kind}{level:.0%} intervals cover {share:.0%} of the truth"
+    if evaluation.count >= FEWEST_TRAJECTORIES:
+        text += f" (95% interval: {max(low, 0):.0%} to {min(high, 1):.0%})"
+    if abs(share - level) > _COVERAGE_MARGIN and not low <= level <= high:
+        yield Finding(f"{text}: they are too {'narrow' if share < level else 'wide'}.", is_flaw=True)
+        return
+    # One field's or one lead's excess may make up for another's lack.
+    for by in ("field", "lead"):
+        shares = evaluation.samples["coverage"].sel(model=model).mean("lead" if by == "field" else "field")
+        worst = shares.isel({by: int(abs(shares.mean("trajectory") - level).fillna(0).values.argmax())}).dropna(
+            "trajectory"
+        )
+        if abs(worst.mean() - level) > 2 * _COVERAGE_MARGIN and clearly_not_zero(
+            worst.values - level, shares.sizes[by]
+        ):
+            where = f"{'of' if by == 'field' else 'at lead'} {worst[by].item()}"
+            yield Finding(f"{text}, but {worst.mean().item():.0%} {where}.", is_flaw=True)
+            return
+    yield Finding(f"{text}.")
+
+
+def _horizon(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    (lead, low, high), leads = evaluation.horizon(model), evaluation.scores["lead"].values
+    if math.isinf(lead):
+        yield Finding(f"It still has skill over climatology at the last lead, {leads[-1]}.")
+    elif lead == leads[0]:
+        yield Finding("It has no skill over climatology, even at the first lead.", is_flaw=True)
+    else:
+        interval, notes = evaluation.scores.attrs.get("interval"), []
+        if interval:
+            notes.append(f"a time of {lead * interval:.3g}")
+        if evaluation.count >= FEWEST_TRAJECTORIES:
+            notes.append(f"95% interval: {low:.0f} to {f'beyond {leads[-1]}' if math.isinf(high) else f'{high:.0f}'}")
+        yield Finding(f"Its skill over climatology ends at lead {lead:.0f}{f' ({listing(notes)})' * bool(notes)}.")
+
+
+def _events(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    scores, parts, flawed = evaluation.samples["brier"].mean("lead"), [], False
+    for event in scores["event"].values.tolist():
+        own, free = (scores.sel(model=row, event=event).values for row in (model, "climatology"))
+        if not (hits := evaluation.samples["event_hits"].sel(model=model, event=event).sum()) or not free.any():
+            parts.append(f"{own.mean():.3g} for {event}, which {'climatology knows' if hits else 'never happens'}")
+            continue
+        gain = 100 * (1 - own.mean() / free.mean())
+        parts.append(
+            f"{own.mean():.3g} for {event}, {percent(abs(gain))} {'below' if gain > 0 else 'above'} climatology's"
+        )
+        flawed |= gain < 0 and clearly_not_zero(own - free)
+    more = "; and more below" * (len(parts) > _MOST_LINES)
+    yield Finding(f"Its Brier score is {'; '.join(parts[:_MOST_LINES])}{more}.", flawed)
+
+
+def _late(evaluation: Evaluation, model: str, name: str, true_name: str) -> tuple[xr.DataArray, xr.DataArray]:
+    """The forecast's and the truth's mean over the last third of each sample's leads, where it does not blow up."""
+    samples = evaluation.samples
+    own, truth = samples[name].sel(model=model, drop=True).astype(float), samples[true_name].astype(float)
+    reached = samples["true_mean"].notnull().any("field")
+    late = reached & (3 * reached.cumsum("lead") > 2 * reached.sum("lead")) & np.isfinite(own) & np.isfinite(truth)
+    late &= ~samples["blown_up"].sel(model=model, drop=True).any("field")
+    return own.where(late).mean("lead"), truth.where(late).mean("lead")
+
+
+def _is_clear(differences: xr.DataArray, tests: int) -> bool:
+    """A lone trajectory cannot tell a drift from chance."""
+    return clearly_not_zero(differences.dropna("trajectory").values, tests)
+
+
+def _drifts(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    scale, drifts = evaluation.scores["field_scale"].astype(float), []
+    (mean, true_mean), (variance, true_variance) = (
+        _late(evaluation, model, x, f"true_{x}") for x in ("mean", "variance")
+    )
+    # A field that comes to rest has no variance of its own to measure a change by.
+    floor = np.maximum(true_variance.mean("trajectory"), _ROUNDING * scale**2)
+    changes = {"mean": (mean - true_mean) / scale, "variance": (variance - true_variance) / floor}
+    for kind, change in changes.items():
+        for field in scale["field"].values.tolist():
+            size = float(change.sel(field=field).mean())
+            if abs(size) > _DRIFT and _is_clear(change.sel(field=field), 2 * len(scale)):
+                amount = f"{abs(size):.2f} standard deviations" if kind == "mean" else f"{abs(size):.0%}"
+                drifts.append((abs(size), f"the {kind} of {field} is {amount} too {'high' if size > 0 else 'low'}"))
+    if drifts:
+        largest = (text for _, text in sorted(drifts, reverse=True))
+        yield Finding(f"It drifts: over the last third of the leads, {listing(largest, _MOST_LINES)}.", is_flaw=True)
+    elif evaluation.count >= FEWEST_TRAJECTORIES and not evaluation.blow_ups(model):
+        yield Finding("Each field's mean and variance stay with the truth's, as far as the data can tell.")
+
+
+def _quantities(evaluation: Evaluation, model: str) -> Iterator[Finding]:
+    values, truths = _late(evaluation, model, "quantity_mean", "true_quantity")
+    names, steady = values["quantity"].values.tolist(), []
+    for name in names:
+        own, truth = values.sel(quantity=name), truths.sel(quantity=name)
+        everywhere = evaluation.unseen["true_quantity"].sel(quantity=name).astype(float)
+        least = max(_DRIFT * float(everywhere.std()), _ROUNDING * abs(float(everywhere.mean())))
+        value, true = float(own.mean()), float(truth.mean())
+        if math.isnan(value):
+            yield Finding(f"{name} is not finite over the last third of the leads.", is_flaw=True)
+            continue
+        digits = next((count for count in range(3, 7) if f"{value:.{count}g}" != f"{true:.{count}g}"), 3)
+        numbers = f"{value:.{digits}g} for a true {true:.{digits}g}"
+        if abs(value - true) > least and _is_clear(own - truth, len(names)):
+            yield Finding(f"{name} drifts: over the last third of the leads it is {numbers}.", is_flaw=True)
+        else:
+            steady.append(f"{name} is {numbers}")
+    if steady:
+        yield Finding(f"Over the last third of the leads, {listing(steady, _MOST_LINES)}: no clear difference.")
