@@ -1,7 +1,6 @@
 """Finding the scored trajectories that repeat training ones, from a few frames of each of those."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -46,11 +45,9 @@ def find_copies(data: Sequence[Trajectory], train: Sequence[Trajectory], binding
         frames = [frame for frame in wanted or range(len(trajectory)) if frame < len(trajectory)]
         step = 1 if wanted else frames_per_read(trajectory)
         samples = [_sample(trajectory[frame : frame + step], binding) for frame in frames[::step]]
-        shifts: dict[tuple[int, int], float] = defaultdict(lambda: np.inf)
+        shifts: dict[tuple[int, int], float] = {}
         for own, probe, distance in _near(np.concatenate(samples), probes) if samples else ():
-            other, frame = places[probe]
-            key = probe, frame - frames[own]
-            shifts[key] = min(shifts[key], distance)
+            shifts[probe, places[probe][1] - frames[own]] = distance
         tried = sorted(shifts, key=lambda key: (shifts[key], abs(key[1])))[:_TRIES]
         return next(
             (places[probe][0] for probe, shift in tried if _repeats(trajectory, places[probe][0], shift, binding)), None

@@ -1,4 +1,4 @@
-"""A forecaster's other questions about one row: how sure, how far ahead, how likely, and whether the physics is right."""
+"""A forecaster's other questions about one row: how sure, how far ahead, how likely, and is the physics right?"""
 
 import math
 from collections.abc import Iterator

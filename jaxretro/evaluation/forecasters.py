@@ -21,7 +21,6 @@ from jaxretro.evaluation.measures import LEVEL, Chunk, Frames
 from jaxretro.evaluation.outside import Outside
 from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.evaluation.rows import Sampler
-from jaxretro.forecast.ensembles import prepare
 from jaxretro.forecast.perturbing import draw_perturbations
 from jaxretro.forecast.sizing import limited
 from jaxretro.forecast.starts import Case
@@ -60,7 +59,7 @@ def simulator(sim: Simulator, sampler: Sampler, plan: EvaluationPlan, team: Team
         offsets = None
         if sampler.perturbation:
             offsets = draw_perturbations(sim.binding, climate, sampler.members, sampler.perturbation, task.key)
-        calibration = calibration_of(sim, sampler, task.history)
+        calibration = sampler.calibration(sim, task.history)
         chunks = roll_out(sim, sampler, plan, team, task, offsets)
         # Its intervals are for single cells, and not for their means on a coarser grid.
         if not calibration or LEVEL not in calibration.levels or sim.binding.regrid(task.history).grid != plan.grid:
@@ -74,14 +73,6 @@ def simulator(sim: Simulator, sampler: Sampler, plan: EvaluationPlan, team: Team
     return Forecaster(sampler.members, parts)
 
 
-def calibration_of(sim: Simulator, sampler: Sampler, history: Trajectory) -> Calibration | None:
-    fitted = sim.calibration
-    # Other rows of the same model are meant to differ, and need no warning.
-    if not fitted or (fitted.perturbation, fitted.symmetries) != (sampler.perturbation, bool(sampler.symmetries)):
-        return None
-    return sim.calibration_for(history, sampler.perturbation, bool(sampler.symmetries))
-
-
 def roll_out(
     sim: Simulator, sampler: Sampler, plan: EvaluationPlan, team: Team, task: Task, offsets: ArrayLike | None
 ) -> Iterator[Chunk]:
@@ -89,7 +80,7 @@ def roll_out(
     every = plan.stride // sim.time_stride
     size, history = plan.chunk * every, task.history
     steps = len(task.parts) * size
-    rollout = prepare(sim, history, steps, sampler.members, task.key, None, team.devices, offsets, sampler.symmetries)
+    rollout = sampler.prepare(sim, history, steps, task.key, team.devices, offsets)
     chunks = limited(rollout, team.settings).chunks(steps, size)
     if (every, sim.names, sim.binding.grid) == (1, plan.binding.names, plan.binding.grid):
         return chunks
@@ -111,7 +102,7 @@ def outside(forecasts: Outside, plan: EvaluationPlan) -> Forecaster:
             if level is None:
                 yield Part(chunk)
             else:
-                low, high = (jnp.asarray(read(ending, level=level)[0]) for ending in ("_lower", "_upper"))
+                low, high = (jnp.asarray(read(ending, coverage=level)[0]) for ending in ("_lower", "_upper"))
                 yield Part(chunk, (low, high))
 
     return Forecaster(forecasts.members, parts)

@@ -9,7 +9,6 @@ import xarray as xr
 from jaxretro._util.errors import by, listing
 from jaxretro.core.cells import cell_widths
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.evaluation.forecasters import calibration_of
 from jaxretro.evaluation.measures import LEVEL
 from jaxretro.evaluation.results import BOTH, FREE_ENSEMBLES, PERTURBED
 from jaxretro.evaluation.setting_up import Setup
@@ -42,7 +41,7 @@ def label(
             ["" if each is None else _printable(each.source) or "a trajectory" for each in originals],
         ),
         frames_given=(("trajectory", "start"), given),
-        calibrated=("model", [bool(row and calibration_of(setup.sims[row.model], row, history)) for row in rows]),
+        calibrated=("model", [bool(row and row.calibration(setup.sims[row.model], history)) for row in rows]),
     )
     if scores.sizes["start"] == 1:
         return scores.isel(start=0).drop_vars("start")
@@ -65,7 +64,7 @@ def describe_method(
         "seed": seed,
         "precision": listing(dict.fromkeys(sim.precision for sim in setup.sims.values())),
         "climate": "training" if has_climate else "scored",
-        **{"perturbed_model": row.model for row in free.values()},
+        **({"perturbed_model": next(iter(free.values())).model} if free else {}),
         **amplitudes,
         **({"perturbation_chosen_on": chosen_on} if amplitudes else {}),
         "conventions": conventions,

@@ -82,10 +82,10 @@ class Outside:
         return all(variable + ending in self.dataset for variable in self.layout.variables.values())
 
     def interval_at(self, level: float) -> int | None:
-        """The place along `level` of its own intervals, as a calibrated checkpoint's file has them."""
-        if not (self.has("_lower") and self.has("_upper") and "level" in self.dataset.dims):
+        """The place along `coverage` of its own intervals, as a calibrated checkpoint's file has them."""
+        if not (self.has("_lower") and self.has("_upper") and "coverage" in self.dataset.dims):
             return None
-        return next(iter(np.flatnonzero(np.isclose(self.dataset["level"], level)).tolist()), None)
+        return next(iter(np.flatnonzero(np.isclose(self.dataset["coverage"], level)).tolist()), None)
 
     def fingerprint(self) -> str:
         """Text that changes whenever the forecasts do. A file is not read for it."""

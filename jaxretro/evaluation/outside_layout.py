@@ -13,7 +13,7 @@ from jaxretro.evaluation.outside_times import LEADS, PERIODS, REFERENCE_TIMES
 
 _NAMES = {
     "member": ("member", "realization", "realisation", "number", "ensemble", "ensemble_member", "members", "ens"),
-    "trajectory": ("trajectory", "run", "simulation", "sample"),
+    "trajectory": ("trajectory", "run", "simulation"),
     "lead": (*LEADS, *PERIODS, "frame", "valid_time", "time"),
     "start": ("start", *REFERENCE_TIMES, "time"),
 }

@@ -44,8 +44,8 @@ class Evaluation:
     """What `evaluate` gives: every score, and their medians and intervals over trajectories.
 
     Attributes:
-        scores: each metric over `(model, trajectory, lead, field)`, with `start` after `trajectory` if there are several,
-            and much else; its attributes record the method. `lead` counts frames of the data after the last one
+        scores: each metric over `(model, trajectory, lead, field)`, with `start` after `trajectory` if there are
+            several; its attributes record the method. `lead` counts frames of the data after the last one
             given. A score is infinite where a member is not finite, and NaN where it does not apply: past the end of a
             shorter trajectory, or the spread of one member. `blown_up` also marks a member that is finite but far off.
         film: a few frames of the first forecast.
@@ -58,7 +58,7 @@ class Evaluation:
 
     @cached_property
     def copies(self) -> "Evaluation | None":
-        """That of the trajectories which copy training ones, if some do. Unless all do, all else here leaves them out."""
+        """That of the trajectories which copy training ones, if only some do. All else here leaves those out."""
         return (
             Evaluation(self.scores.isel(trajectory=self._set_apart), self.film, self.baseline)
             if self._set_apart.any()
@@ -106,8 +106,8 @@ class Evaluation:
     def baseline(self) -> str:
         """Unless chosen: the best free ensemble, if there are such and a model is an ensemble too.
 
-        Else the best deterministic model, else the first model, and for a lone one the best free baseline. Where all are
-        deterministic, the best is the candidate, and so the runner-up is the baseline.
+        Else the best deterministic model, else the first model, and for a lone one the best free baseline. Where all
+        are deterministic, the best is the candidate, and so the runner-up is the baseline.
         """
         if self.chosen_baseline is not None:
             return self.chosen_baseline

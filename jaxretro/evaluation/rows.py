@@ -2,14 +2,19 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array
 
 from jaxretro._util.errors import InputError, listing
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.results import BOTH, FREE_BASELINES, PERTURBED, SAMPLED, TRUE_FRAMES
 from jaxretro.forecast.ensembles import prepare
+from jaxretro.forecast.programs import Rollout
 from jaxretro.forecast.sampling import has_symmetries
 
 log = logging.getLogger(__name__)
@@ -22,6 +27,29 @@ class Sampler(NamedTuple):
     members: int
     perturbation: float = 0.0
     symmetries: bool | Symmetries = False
+
+    def calibration(self, sim: Simulator, history: Trajectory) -> Calibration | None:
+        fitted = sim.calibration
+        # A model's other rows are meant to differ, and need no warning.
+        if not fitted or (fitted.perturbation, fitted.symmetries) != (self.perturbation, bool(self.symmetries)):
+            return None
+        return sim.calibration_for(history, self.perturbation, self.symmetries)
+
+    def prepare(
+        self,
+        sim: Simulator,
+        history: Trajectory,
+        steps: int,
+        key: Array | None,
+        devices: Sequence[jax.Device],
+        offsets: Any,
+    ) -> Rollout:
+        """`offsets` are its perturbations, or their shape."""
+        if sim.calibration:
+            sim = sim.with_calibration(self.calibration(sim, history))
+        return prepare(
+            sim, history, steps, self.members, key, None, devices, offsets, self.symmetries, self.perturbation
+        )
 
 
 def choose_rows(

@@ -93,7 +93,7 @@ def evaluate(
             probabilistic model samples them too; so does a mapping, which says which. False samples none.
         quantities: by name, functions that take a `Frame` and give a number.
         thresholds: by the name of a field or a quantity, one or several values that it may exceed.
-        conventions: `unit_free`; or `paper`, `lola` or `the_well`, which weigh all cells alike and have their own VRMSE.
+        conventions: `unit_free`; or `paper`, `lola` or `the_well`, which weigh cells alike and have their own VRMSE.
         regimes: a label for each trajectory. For a dataset they come from the names of its files.
         devices: those that share the work; all of this host's by default.
         memory_gb: what it may take on each device; by default, what is free there.

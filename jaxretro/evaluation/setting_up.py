@@ -69,7 +69,7 @@ def set_up(
     memory_gb: float | None = None,
     only: str | None = None,
 ) -> Setup:
-    """Takes the arguments of `evaluate`. The perturbation is not chosen yet. Rows but `only`, if given, are left out."""
+    """Takes the arguments of `evaluate`, but chooses no perturbation. With `only`, no other row is rolled out."""
     _check_arguments(models, data, climate, members, {"start": start, "starts": starts, "steps": steps})
     amplitude = UNTUNED_PERTURBATION if perturbation is None else perturbation
     if not 0 <= amplitude < math.inf:

@@ -26,7 +26,6 @@ from jaxretro.evaluation.measures import measure_forecast
 from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.evaluation.questions import Questions
 from jaxretro.evaluation.rows import Sampler
-from jaxretro.forecast.ensembles import prepare
 from jaxretro.forecast.programs import Rollout
 from jaxretro.forecast.sizing import halvings, limited, remedies
 
@@ -90,4 +89,4 @@ def _rollout(sim: Simulator, row: Sampler, history: Trajectory, team: Sequence[j
     offsets = None
     if row.perturbation:
         offsets = jax.ShapeDtypeStruct((row.members, *sim.binding.regrid(history).grid, len(sim.names)), np.float32)
-    return prepare(sim, history, 1, row.members, None, None, team, offsets, row.symmetries)  # type: ignore[arg-type]
+    return row.prepare(sim, history, 1, None, team, offsets)

@@ -35,7 +35,7 @@ _PER_FRAME = (
     "variance",
 )
 
-#: The axes after `model`, `trajectory` and `start`. The truth's have no `model`, and those with an empty axis are left out.
+#: The axes after `model`, `trajectory` and `start`. The truth's have no `model`. One with an empty axis is left out.
 _AXES = {
     **dict.fromkeys((*_PER_FRAME, "true_mean", "true_variance"), ("lead", "field")),
     **{f"{metric}_by_size": ("size", "lead") for metric in METRICS},

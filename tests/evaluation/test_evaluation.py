@@ -8,9 +8,7 @@ from helpers import DATA, Extrapolator, random_walks
 
 from jaxretro import InputError, Trajectory, evaluate, open_well, retrofit, rollout, stream, write_well
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.spans import Spans
 from jaxretro.core.weights import with_arrays
-from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.job import model_names
 from jaxretro.evaluation.plan import EvaluationPlan, make_plan
 from jaxretro.evaluation.regimes import find_regimes
@@ -124,10 +122,7 @@ def test_perturbations_have_the_stated_size_and_keep_a_logarithm_defined():
     still = with_arrays(sim, {"output.kernel": 0 * sim.output.kernel[...]})
     still.binding = Binding(channels=(Channel(name="u", transform="log", std=7),))
     data = [Trajectory(np.random.default_rng(0).lognormal(0, 3, size=(200, 500, 1)), names=["u"])]
-    plan = make_plan({"still": still}, data, data, members=8, start=2, steps=1)
-    team = forecasters.Team(jax.devices()[:1], {"member_chunk": 8, "frame_chunk": None})
-    row = forecasters.perturbed(still, plan, 8, team, Spans(data, 1), amplitude=0.5)
-    [forecast] = row.chunks(data[0][:2], 1, KEY)
+    forecast = rollout(still, data[0][:2], 1, members=8, perturbation=0.5, climate=data)
     assert np.log(forecast / data[0].fields[None, 1:2]).std() == pytest.approx(0.5 * 3, rel=0.05)
 
 

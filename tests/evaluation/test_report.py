@@ -98,7 +98,12 @@ def scored(count=40, baseline=None, blow_ups=(), **levels):
         ),
         (scored(base=2, tuned=1, ensemble=3, blow_ups={"tuned": 12}), "worse", "ensemble is worse than base."),
         (
-            scored(base=3, ensemble=2, perturbed=1),
+            scored(base=3, ensemble=2, perturbed=4, symmetries=1, **{"perturbed+symmetries": 3}),
+            "worse",
+            "ensemble is worse than the best free ensemble (symmetries).",
+        ),
+        (
+            scored(base=3, ensemble=2, perturbed=1, baseline="base"),
             "unclear",
             "ensemble is better than base, but the baseline perturbed wins.",
         ),
@@ -117,6 +122,9 @@ def test_the_verdict_gives_its_doubts():
     assert reach_verdict(scored(base=2, ensemble=1)).caveats == []
     verdict = reach_verdict(scored(8, base=30, ensemble=20))
     assert "overconfident" in verdict.findings[-1]
+    for ratio, meaning in [(0.84, "overconfident"), (0.95, "near 1"), (1.2, "too dispersed")]:
+        scores = scored(base=2, ensemble=1).scores
+        assert meaning in reach_verdict(Evaluation(scores.assign(ssr=2 * ratio * scores["ssr"]), None)).findings[-1]
     assert verdict.caveats[0] == "A baseline wins: climatology has a lower CRPS than ensemble."
     assert "only 8 trajectories" in verdict.caveats[1]
 

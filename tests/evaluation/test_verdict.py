@@ -54,7 +54,7 @@ def scored(data, rates=(0.8, 0.8), kicks=None, **options):
 # The fair CRPS does not see the second, nor the members' mean the third.
 @pytest.mark.parametrize("kicks", [[1e15, 1e15], [1, 1e3], [1e6, -1e6], [1e30, 1e30], [np.inf, 1], [1, np.nan]])
 def test_a_model_that_blows_up_on_a_minority_is_worse(kicks, tmp_path):
-    evaluation = scored(decays(40, marked=12), kicks=kicks)
+    evaluation = scored(decays(40, marked=12), kicks=kicks, baseline="base")
     assert evaluation.improvement("ours", "base").median > 50
     assert [evaluation.blow_ups(row) for row in evaluation.models] == [0, 12, 0, 0, 0]
     headline = "ours is worse than base: it blows up on 12 of 40 trajectories (base: 0)"
