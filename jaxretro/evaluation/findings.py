@@ -16,6 +16,7 @@ from jaxretro.scores.metrics import ratio_of
 _CALIBRATED, _COVERAGE_MARGIN = (0.9, 1.1), 0.03
 #: A drift counts from this share of the truth's standard deviation, or of a field's variance; and beyond rounding.
 _DRIFT, _ROUNDING = 0.1, 1e-3
+_WINDOWS = "in the last third of the leads", "over all leads"
 _MOST_LINES = 3
 
 
@@ -129,58 +130,65 @@ def _events(evaluation: Evaluation, model: str) -> Iterator[Finding]:
     yield Finding(f"Its Brier score is {'; '.join(parts[:_MOST_LINES])}{more}.", flawed)
 
 
-def _late(evaluation: Evaluation, model: str, name: str, true_name: str) -> tuple[xr.DataArray, xr.DataArray]:
-    """The forecast's and the truth's mean over the last third of each sample's leads, where it does not blow up."""
+def _means(evaluation: Evaluation, model: str, name: str, true_name: str) -> tuple[xr.DataArray, xr.DataArray]:
+    """The forecast's and the truth's mean over each `window` of each sample's leads, where it does not blow up."""
     samples = evaluation.samples
     own, truth = samples[name].sel(model=model, drop=True).astype(float), samples[true_name].astype(float)
     reached = samples["true_mean"].notnull().any("field")
-    late = reached & (3 * reached.cumsum("lead") > 2 * reached.sum("lead")) & np.isfinite(own) & np.isfinite(truth)
-    late &= ~samples["blown_up"].sel(model=model, drop=True).any("field")
-    return own.where(late).mean("lead"), truth.where(late).mean("lead")
+    late = 3 * reached.cumsum("lead") > 2 * reached.sum("lead")
+    taken = xr.concat([late, reached], "window").assign_coords(window=list(_WINDOWS)) & np.isfinite(own + truth)
+    taken &= ~samples["blown_up"].sel(model=model, drop=True).any("field")
+    return own.where(taken).mean("lead"), truth.where(taken).mean("lead")
 
 
-def _is_clear(differences: xr.DataArray, tests: int) -> bool:
-    """A lone trajectory cannot tell a drift from chance."""
-    return clearly_not_zero(differences.dropna("trajectory").values, tests)
+def _drift(errors: xr.DataArray, least: float, tests: int) -> str | None:
+    """The first window in which the mean error is above `least`, and more than chance."""
+    for window, each in zip(_WINDOWS, errors.transpose("window", "trajectory").values, strict=True):
+        known = each[~np.isnan(each)]
+        if clearly_not_zero(known, tests * len(_WINDOWS)) and abs(known.mean()) > least:
+            return window
+    return None
 
 
 def _drifts(evaluation: Evaluation, model: str) -> Iterator[Finding]:
     scale, drifts = evaluation.scores["field_scale"].astype(float), []
     (mean, true_mean), (variance, true_variance) = (
-        _late(evaluation, model, x, f"true_{x}") for x in ("mean", "variance")
+        _means(evaluation, model, x, f"true_{x}") for x in ("mean", "variance")
     )
     # A field that comes to rest has no variance of its own to measure a change by.
     floor = np.maximum(true_variance.mean("trajectory"), _ROUNDING * scale**2)
     changes = {"mean": (mean - true_mean) / scale, "variance": (variance - true_variance) / floor}
     for kind, change in changes.items():
         for field in scale["field"].values.tolist():
-            size = float(change.sel(field=field).mean())
-            if abs(size) > _DRIFT and _is_clear(change.sel(field=field), 2 * len(scale)):
+            if window := _drift(change.sel(field=field), _DRIFT, 2 * len(scale)):
+                size = float(change.sel(field=field, window=window).mean())
                 amount = f"{abs(size):.2f} standard deviations" if kind == "mean" else f"{abs(size):.0%}"
-                drifts.append((abs(size), f"the {kind} of {field} is {amount} too {'high' if size > 0 else 'low'}"))
+                drifts.append(
+                    (abs(size), f"the {kind} of {field} is {amount} too {'high' if size > 0 else 'low'} {window}")
+                )
     if drifts:
-        largest = (text for _, text in sorted(drifts, reverse=True))
-        yield Finding(f"It drifts: over the last third of the leads, {listing(largest, _MOST_LINES)}.", is_flaw=True)
+        yield Finding(f"It drifts: {listing((text for _, text in sorted(drifts, reverse=True)), _MOST_LINES)}.", True)
     elif evaluation.count >= FEWEST_TRAJECTORIES and not evaluation.blow_ups(model):
         yield Finding("Each field's mean and variance stay with the truth's, as far as the data can tell.")
 
 
 def _quantities(evaluation: Evaluation, model: str) -> Iterator[Finding]:
-    values, truths = _late(evaluation, model, "quantity_mean", "true_quantity")
+    values, truths = _means(evaluation, model, "quantity_mean", "true_quantity")
     names, steady = values["quantity"].values.tolist(), []
     for name in names:
         own, truth = values.sel(quantity=name), truths.sel(quantity=name)
         everywhere = evaluation.unseen["true_quantity"].sel(quantity=name).astype(float)
         least = max(_DRIFT * float(everywhere.std()), _ROUNDING * abs(float(everywhere.mean())))
-        value, true = float(own.mean()), float(truth.mean())
-        if math.isnan(value):
-            yield Finding(f"{name} is not finite over the last third of the leads.", is_flaw=True)
-            continue
-        digits = next((count for count in range(3, 7) if f"{value:.{count}g}" != f"{true:.{count}g}"), 3)
+        window = _drift(own - truth, least, len(names))
+        value, true = (float(each.sel(window=window or _WINDOWS[-1]).mean()) for each in (own, truth))
+        digits = next((count for count in range(3, 6) if f"{value:.{count}g}" != f"{true:.{count}g}"), 3)
         numbers = f"{value:.{digits}g} for a true {true:.{digits}g}"
-        if abs(value - true) > least and _is_clear(own - truth, len(names)):
-            yield Finding(f"{name} drifts: over the last third of the leads it is {numbers}.", is_flaw=True)
+        if math.isnan(value):
+            yield Finding(f"{name} is not finite in its forecasts, or in the truth.", is_flaw=True)
+        elif window:
+            yield Finding(f"{name} drifts: it is {numbers} {window}.", is_flaw=True)
         else:
             steady.append(f"{name} is {numbers}")
     if steady:
-        yield Finding(f"Over the last third of the leads, {listing(steady, _MOST_LINES)}: no clear difference.")
+        sure = "no clear difference" if evaluation.count >= FEWEST_TRAJECTORIES else "too few trajectories to judge"
+        yield Finding(f"On average, {listing(steady, _MOST_LINES)}: {sure}.")

@@ -27,13 +27,14 @@ class Pictures(NamedTuple):
 
 
 def draw_field(film: Film, channel: int, rows: list[str]) -> Pictures:
-    """All on the truth's colour scale."""
+    """All on the truth's colour scale. Only the last row shows two members."""
     truth = film.truth[..., channel]
     solid = np.isnan(truth)
     views = {("truth", ""): truth} | {
         (row, "" if view == "forecast" and row != "truth" else view): frames[..., channel]
         for row in rows
         for view, frames in film.forecast(row).items()
+        if view != "member 2" or row == rows[-1]
     }
     low, high = np.percentile(truth[~solid] if not solid.all() else 0, [0.5, 99.5]).tolist()
     signed = low < 0 < high and max(-low, high) < 4 * min(-low, high)

@@ -63,7 +63,7 @@ def reach_verdict(evaluation: Evaluation) -> Verdict:
             headline += f", {'but' if outcome == 'better' else 'and'} the baseline {free} wins"
         elif outcome == "better" and over_free == "unclear":
             headline += f", but not clearly better than the baseline {free}"
-    if is_beaten(model):
+    if is_beaten(model) and free != baseline:  # or the headline has said so
         doubt = "" if over_free == "worse" else ", though not clearly"
         caveats.append(f"A baseline wins{doubt}: {free} has {lower} than {model}.")
     elif is_beaten(baseline):

@@ -155,6 +155,15 @@ def test_one_chunk_length_holds_whole_network_calls_and_wastes_little():
         ({"steps": np.inf}, "steps must be a whole number"),
         ({"start": 10**30}, "has 12 frames"),
         ({"seed": 10**30}, "seed must be"),
+        ({"starts": 0}, "starts must be a whole number"),
+        ({"starts": 3, "steps": 10}, "3 starts need fewer steps"),
+        ({"models": {"a": np.zeros(3)}}, "a must be a simulator, an xarray.Dataset or a file's path"),
+        ({"thresholds": {"w": 1}}, "the choices are u"),
+        ({"thresholds": {"u": "high"}}, "must be a finite number"),
+        ({"quantities": [len]}, "functions of a frame by name"),
+        ({"quantities": {"q": lambda frame: frame["w"]}}, "q fails on a frame .* no 'w'; it has u, x"),
+        ({"quantities": {"q": lambda frame: frame["u"]}}, "one number for a frame, and gives 6"),
+        ({"symmetries": True}, "no symmetries to sample"),
         ({"regimes": ["laminar"]}, "each of the 4 trajectories"),
     ],
 )
@@ -167,6 +176,8 @@ def test_models_are_named_after_their_folders():
     assert model_names([Path("ckpt/base"), Path("runs/rb")]) == ["base", "rb"]
     assert model_names([Path("a/run"), Path("b/run")]) == ["a/run", "b/run"]
     assert model_names([Path("a/climatology")]) == ["a/climatology"]
+    assert model_names([Path("v1.2"), Path("a/fgn.v2.nc"), Path("x.zarr")]) == ["v1.2", "fgn.v2", "x"]
+    assert model_names([Path("rb"), Path("rb.nc")]) == ["rb", "rb.nc"]
 
 
 def test_regimes_come_from_file_names():

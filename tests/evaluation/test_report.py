@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -143,8 +144,11 @@ def test_report_holds_tables_and_pictures_and_names_stay_text(tmp_path):
     data = [*random_walks(1, 8, (4, 3, 2), fields), *random_walks(2, 5, (4, 3, 2), fields)]
     for trajectory in data:
         trajectory.fields[..., 1] = 0
+        trajectory.boundaries = ((0, 0), (2, 2), (2, 2))
     models = {model: retrofit(base, key=jax.random.key(0)), "wild": wild}
-    evaluation = evaluate(models, data, members=2, regimes=regimes, perturbation=0, devices=jax.devices()[:1])
+    questions = {"quantities": {"=<u>": lambda frame: frame[fields[0]].max()}, "thresholds": {fields[0]: 0, "=<u>": 1}}
+    options = {"members": 2, "regimes": regimes, "perturbation": 0, "devices": jax.devices()[:1]}
+    evaluation = evaluate(models, data, **options, **questions)
     write_report(evaluation, tmp_path, "<i>")
 
     page = (tmp_path / "report.html").read_text()
@@ -165,6 +169,9 @@ def test_report_holds_tables_and_pictures_and_names_stay_text(tmp_path):
     assert float(alone["median"]) == pytest.approx(evaluation.per_trajectory("persistence", "crps")[0])
     assert (alone["baseline"], alone["improvement"]) == ("wild", "100.0")
     assert ("persistence", "crps", "'+1") in by_regime
+    assert {row["event"] for row in read_table(tmp_path / "thresholds.csv")} == {f"{fields[0]} > 0", "'=<u> > 1"}
+    assert read_table(tmp_path / "quantities.csv")[-1]["model"] == "truth"
+    assert all(caption in page for caption in ("Reliability", "First forecast: wild", "Mean profile along x"))
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "scores.nc"), evaluation.scores)
     assert json.loads((tmp_path / "method.json").read_text()) == evaluation.scores.attrs
     with pytest.raises(InputError, match="already holds a report"):
@@ -195,13 +202,23 @@ def test_the_command_scores_several_datasets_as_one(deterministic, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     command = "evaluate runs/a runs/b --out report --members 2 --trajectories 1 --steps 1 --data open --data"
 
-    options = "periodic --baseline runs/a --perturbation 0.3 --conventions the_well"
+    options = "periodic --baseline runs/a --perturbation 0.3 --conventions the_well --no-symmetries"
+    Path("physics.py").write_text("def top(frame):\n    return frame['buoyancy'].max()\n")
+    options += " --starts 2 --quantity peak=physics.py:top --threshold peak=0.5 --threshold peak=1"
     app(f"{command} {options}".split(), standalone_mode=False)
     [(evaluation, *_)] = reports
     assert evaluation.scores["regime"].values.tolist() == ["open", "periodic"]
+    assert evaluation.scores["event"].values.tolist() == ["peak > 0.5", "peak > 1"]
+    assert evaluation.scores["crps"].dims == ("model", "trajectory", "start", "lead", "field")
     method = evaluation.scores.attrs
     assert (evaluation.baseline, method["perturbed_model"], method["perturbation"]) == ("a", "a", 0.3)
     assert (method["conventions"], method["variance_epsilon"]) == ("the_well", 1e-7)
     assert "Too few trajectories to tell whether b is better than a" in capsys.readouterr().out
-    with pytest.raises(InputError, match="the same data is given twice"):
-        app(f"{command} open".split(), standalone_mode=False)
+    for rest, message in [
+        ("open", "the same data is given twice"),
+        ("periodic --threshold 0.8", "a name and one number"),
+        ("periodic --quantity top", "names no file"),
+        ("periodic --quantity physics.py:bottom", "no function 'bottom'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            app(f"{command} {rest}".split(), standalone_mode=False)

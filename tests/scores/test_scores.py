@@ -11,7 +11,15 @@ from helpers import DATA, relative_error
 from jaxretro import InputError, fair_crps
 from jaxretro.core.prediction import Prediction
 from jaxretro.scores import metrics, spectra
-from jaxretro.scores.bootstrap import bootstrap_improvement, bootstrap_median, interval, resampled_medians
+from jaxretro.scores.bootstrap import (
+    bootstrap_improvement,
+    bootstrap_median,
+    improvement_interval,
+    mean_interval,
+    median_interval,
+)
+from jaxretro.scores.events import brier_score, count_outcomes
+from jaxretro.scores.grid import member_sum
 from jaxretro.training.objectives import score
 
 ORACLE = dict(np.load(DATA / "metrics.npz"))
@@ -219,24 +227,58 @@ def test_a_calibrated_ensemble_has_a_ratio_of_one_and_flat_ranks(members):
 
 def test_sums_over_members_are_the_same_off_the_cpu(monkeypatch):
     forecast = jnp.asarray(draw(5, 7)[0])
-    looped = metrics.member_sum(jnp.square, forecast)
+    looped = member_sum(jnp.square, forecast)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(metrics.member_sum(jnp.square, forecast), looped, rtol=1e-6)
+    np.testing.assert_allclose(member_sum(jnp.square, forecast), looped, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("distribution", "median"), [("normal", 0), ("lognormal", 1), ("exponential", np.log(2))])
-@pytest.mark.parametrize(("level", "least", "most"), [(95, 0.89, 0.97), (68, 0.62, 0.73)])
-def test_bootstrap_interval_covers_the_true_median(distribution, median, level, least, most):
-    samples = getattr(np.random.default_rng(0), distribution)(size=(20, 100, 60))
-    bounds = np.concatenate([interval(resampled_medians(batch, seed), level) for seed, batch in enumerate(samples)])
-    assert least < np.mean((bounds[:, 1] <= median) & (median <= bounds[:, 2])) < most
+def test_a_cell_of_twice_the_size_counts_twice_and_a_solid_one_not_at_all():
+    truth, *forecast = np.random.default_rng(0).normal(5, 1, size=(4, 2, 6, 1)).astype(np.float32)
+    forecast, sizes = np.array(forecast), np.array([0, 2, 1, 0, 3, 1])
+    repeated = forecast.repeat(sizes, axis=2), truth.repeat(sizes, axis=1)
+    forecast[:, :, sizes == 0], truth[:, sizes == 0] = np.nan, np.inf
+
+    @jax.jit
+    def scores(forecast, truth, weights):
+        cells = truth.shape[1] if weights is None else 4
+        ranks = metrics.rank_histogram(forecast, truth, jnp.zeros_like(truth), weights=weights) / cells
+        *means, energy = (score(forecast, truth, weights=weights) for score in (metrics.peak_error, *SCORES))
+        return *means, energy / cells**0.5, ranks
+
+    for actual, expected in zip(scores(forecast, truth, 0.1 * sizes), scores(*repeated, None), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+    with pytest.raises(InputError, match="the grid's shape, 6; got 3"):
+        metrics.vrmse(forecast, truth, weights=np.ones(3))
 
 
-def test_bootstrap_interval_covers_the_true_improvement():
+def test_brier_scores_agree_with_scoringrules_and_the_fair_one_is_unbiased():
+    forecast, truth = draw(4, 50_000)
+    sizes = np.random.default_rng(1).random(50_000)
+    outcomes = jax.jit(count_outcomes)(forecast[:, None, :, None], truth[None, :, None], np.array([0.5]), sizes)
+    expected = scoringrules.brier_score((truth > 0.5).astype(float), (forecast > 0.5).mean(axis=0))
+    assert brier_score(outcomes, fair=False).item() == pytest.approx(np.average(expected, weights=sizes), rel=1e-5)
+    assert brier_score(outcomes).item() == pytest.approx(0.3085 * 0.6915, rel=0.02)  # with the true probability
+
+
+def covered(bounds, truth):
+    return np.mean((bounds[..., 1] <= truth) & (truth <= bounds[..., 2]))
+
+
+@pytest.mark.parametrize("count", [6, 8, 13, 20, 60])
+@pytest.mark.parametrize("level", [95, 68])
+def test_intervals_of_medians_and_means_cover_what_they_say(count, level):
+    rng, shape = np.random.default_rng(0), (20_000, count)
+    for samples, median in [(rng.normal(size=shape), 0), (rng.lognormal(size=shape), 1), (rng.random(shape), 0.5)]:
+        assert covered(median_interval(samples, level), median) == pytest.approx(level / 100, abs=0.012)
+    assert covered(mean_interval(rng.normal(size=shape), level), 0) == pytest.approx(level / 100, abs=0.012)
+
+
+@pytest.mark.parametrize("count", [6, 8, 20])
+@pytest.mark.parametrize("shared", [0, 1])
+def test_an_improvements_interval_covers_at_least_what_it_says(count, shared):
     rng = np.random.default_rng(0)
-    baseline, model = rng.lognormal(size=(200, 60)) * rng.lognormal(0, 0.2, size=(2, 200, 60))
-    gains = [bootstrap_improvement(0.7 * model[seed], baseline[seed], seed) for seed in range(200)]
-    assert 0.9 < np.mean([low <= 30 <= high for _, low, high in gains]) < 1
+    baseline, model = rng.lognormal(0, shared, size=(1000, count)) * rng.lognormal(0, 0.3, size=(2, 1000, count))
+    assert 0.94 < covered(improvement_interval(0.7 * model, baseline), 30) < 0.998
 
 
 def test_improvement_is_paired():
