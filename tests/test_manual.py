@@ -143,7 +143,7 @@ def test_calibration_page(tutorial):
 def test_evaluation_page(tutorial):
     given = {"base": tutorial.base, "sim": tutorial.sim, "data": tutorial.test, "train": tutorial.train}
     evaluation = run(*examples("evaluation.md", "python"), **given).evaluation
-    assert evaluation.models == ["base", "ours", "persistence", "climatology", "perturbed"]
+    assert evaluation.models[:5] == ["base", "ours", "persistence", "climatology", "perturbed"]
     assert evaluation.improvement("ours", "base").low > 10
     with xr.open_dataset(tutorial.folder / "report/scores.nc") as scores:
         np.testing.assert_allclose(evaluation.scores["crps"], scores["crps"], rtol=1e-4)

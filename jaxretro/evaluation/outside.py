@@ -118,7 +118,8 @@ def line_up(
         labels = _labels(dataset, dims)
         forecasts: list[dict[int, _Forecast]] = []
         for truth, place in zip(data, find_trajectories(dataset, layout, data), strict=True):
-            forecasts.append(own := {})
+            own: dict[int, _Forecast] = {}
+            forecasts.append(own)
             for each in range(dataset.sizes[dims["start"]] if "start" in dims else 1):
                 where = {dims[role]: index for role, index in [("trajectory", place), ("start", each)] if role in dims}
                 told = {key: label.isel(where, missing_dims="ignore") for key, label in labels.items()}

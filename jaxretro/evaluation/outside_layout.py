@@ -120,7 +120,9 @@ def _is_in_a_file(source: str) -> bool:
 def _wherever(source: str) -> str:
     """What stays of a source when its dataset moves: the place in the file, the split and the file's name."""
     *folders, file = re.split(r"[/\\]", source)
-    return " ".join([source.partition(" of ")[0], *(each for each in folders[-2:] if each in _SPLITS), file])
+    return " ".join(
+        ["".join(folders[:1]).rpartition(" of ")[0], *(each for each in folders[-2:] if each in _SPLITS), file]
+    )
 
 
 def _require_units(field: str, own: str | None, true: str | None) -> None:

@@ -16,7 +16,7 @@ REFERENCE_TIMES = "forecast_reference_time", "init_time", "initial_time", "start
 PERIODS = "forecast_period", "prediction_timedelta", "lead_time", "leadtime"
 LEADS = "lead", "step"
 
-_SECONDS = {"d": 86400, "day": 86400, "h": 3600, "hr": 3600, "hour": 3600, "min": 60, "minute": 60}
+_SECONDS: dict[str, float] = {"d": 86400, "day": 86400, "h": 3600, "hr": 3600, "hour": 3600, "min": 60, "minute": 60}
 _SECONDS |= {"s": 1, "sec": 1, "second": 1, "millisecond": 1e-3, "microsecond": 1e-6}
 _JITTER = 0.15  # of the time between frames
 

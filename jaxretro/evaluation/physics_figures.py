@@ -46,8 +46,9 @@ def reliability(axes: Axes, evaluation: Evaluation, event: str, pens: dict[str, 
         table = evaluation.reliability(model, event).fillna(0)
         chance, count = table["probability"].values, table["count"].values
         bins = np.rint(chance * (_MOST_BINS - 1)).astype(int)
-        total, said, seen = (np.bincount(bins, count * x) for x in (1, chance, table["frequency"].values))
-        said, seen, total = (said[total > 0] / total[total > 0], seen[total > 0] / total[total > 0], total[total > 0])
+        sums = np.array([np.bincount(bins, count * x) for x in (1, chance, table["frequency"].values)], float)
+        total = sums[0, sums[0] > 0]
+        said, seen = sums[1:, sums[0] > 0] / total
         axes.plot(said, seen, color=pen.color, linestyle=pen.dashes, linewidth=1.5)
         axes.scatter(said, seen, 4 + 60 * np.sqrt(total / total.sum()), color=pen.color, clip_on=False)
     axes.set(xlabel="forecast probability", ylabel="frequency", xlim=(0, 1), ylim=(0, 1))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.cells import cell_weights
@@ -34,7 +34,7 @@ class Surroundings(NamedTuple):
         return cls(
             {}
             if constants is None
-            else dict(zip(trajectory.constant_names or (), np.moveaxis(constants, -1, 0), strict=False)),
+            else dict(zip(trajectory.constant_names or (), np.moveaxis(np.asarray(constants), -1, 0), strict=False)),
             {axis: np.asarray(trajectory.coordinates.get(axis, np.arange(size))) for axis, size in points},
             trajectory.scalars,
             np.ones(trajectory.grid, np.float32) if weights is None else weights,
@@ -106,7 +106,7 @@ class Quantities:
 
     def __call__(
         self, chunk: Float[Array, "member frame *space channel"], surroundings: Surroundings
-    ) -> Float[ArrayLike, "member frame quantity"]:
+    ) -> Float[np.ndarray | Array, "member frame quantity"]:
         on_host = (
             None if len(self._traced) == len(self.functions) else self._as_given(np.asarray(chunk), surroundings, np)
         )

@@ -171,11 +171,11 @@ def _answers(forecast: ForecastMeasures) -> dict[str, ArrayLike]:
         answers["quantity_members"] = quantities.members
         answers["quantity_mean"] = _or_infinity(np.mean(quantities.members, axis=-1, dtype=float))
         answers["quantity_crps"] = _or_infinity(quantities.crps)
-        answers["quantity_low"], answers["quantity_high"] = np.moveaxis(quantities.bounds, -1, 0)
+        answers["quantity_low"], answers["quantity_high"] = np.moveaxis(np.asarray(quantities.bounds), -1, 0)
     if counted := [each for each in (forecast.outcomes, quantities and quantities.outcomes) if each]:
         outcomes = Outcomes(*(np.concatenate(counts, axis=1, dtype=float) for counts in zip(*counted, strict=True)))
         answers |= {"brier": brier_score(outcomes), "plain_brier": brier_score(outcomes, fair=False)}
-        answers["event_forecasts"], answers["event_hits"] = np.sum(outcomes, axis=1)
+        answers["event_forecasts"], answers["event_hits"] = np.array(outcomes).sum(axis=1)
     return answers
 
 

@@ -8,6 +8,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro.core.simulator import Simulator
 from jaxretro.data.dataset import open_data
 from jaxretro.data.simulation import require_room
+from jaxretro.evaluation.results import FREE_ENSEMBLES
 from jaxretro.evaluation.scoring import evaluate
 from jaxretro.training.config import TrainConfig
 from jaxretro.training.job import require_buildable
@@ -85,7 +86,8 @@ def _score(out: Path, cell: Cell, config: CellConfig, models: dict[str, Simulato
             start=scoring.start,
             seed=cell.seed,
             perturbation=scoring.perturbation if FINETUNED in models else 0,
+            symmetries=None if FINETUNED in models else False,
         )
     for name in models:
-        free = [row for row in evaluation.free_baselines if row != "perturbed" or name == FINETUNED]
+        free = [row for row in evaluation.free_baselines if row not in FREE_ENSEMBLES or name == FINETUNED]
         write_scores(folder / name, split, scoring, evaluation, [name, *free])

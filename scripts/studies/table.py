@@ -17,7 +17,7 @@ _PREFACE = """\
 # The study, on the {split} split
 
 Small models on simulated data, with {members} members. A trajectory's score is its mean over frames, fields and seeds.
-A figure is the median over trajectories, with a 95% bootstrap interval over those; it does not cover the choice of
+A figure is the median over trajectories, with a 95% interval over those; it does not cover the choice of
 seeds, so the CRPS gain is also given for each. Gains are over `finetuned`, on the seeds that both rows have."""
 _UNEQUAL = "**unequal compute**"
 _COLUMNS = (

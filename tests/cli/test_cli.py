@@ -94,6 +94,8 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
         "persistence",
         "climatology",
         "perturbed",
+        "symmetries",
+        "perturbed+symmetries",
     }
 
     for arguments, message in [

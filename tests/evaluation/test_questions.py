@@ -16,6 +16,7 @@ from jaxretro.evaluation.pictures import draw_field
 from jaxretro.evaluation.plan import make_plan
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.evaluation.verdict import reach_verdict
+from jaxretro.scores.intervals import central_interval
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -85,7 +86,8 @@ def test_a_perfect_ensemble_is_calibrated(known):
     np.testing.assert_allclose(evaluation.means("coverage", "lead").sel(model="perfect", bound="mean"), 0.9, atol=0.02)
     deviation = np.sqrt(1 - MEMORY ** (2 * np.arange(1, LEADS + 1)))
     width = evaluation.means("width", "lead").sel(model="perfect", bound="mean")
-    np.testing.assert_allclose(width / deviation, 3.65, rtol=0.03)  # more than 3.29, since the members are few
+    bounds = central_interval(np.random.default_rng(0).normal(size=(16, 10_000)))
+    np.testing.assert_allclose(width / deviation, np.diff(bounds, axis=0).mean(), rtol=0.03)
     lead, low, high = evaluation.horizon("perfect")
     assert low <= 1 + np.argmax(deviation >= 0.95) <= high <= low + 2
     assert f"skill over climatology ends at lead {lead:.0f}" in " ".join(verdict.findings)
