@@ -143,9 +143,10 @@ class Calibration:
             )
 
     def __str__(self) -> str:
+        data = "1 trajectory" if self.trajectories == 1 else f"{self.trajectories} trajectories"
         sampled = f" with {self.sampling}" if self.perturbation or self.symmetries else ""
         return (
-            f"fitted for {self.leads} leads on {self.trajectories} trajectories and {self.members} members{sampled}; "
+            f"fitted up to lead {self.leads} on {data} and {self.members} members{sampled}; "
             f"spread times {np.min(self.spread):.3g} to {np.max(self.spread):.3g}; "
             f"conformal intervals at {listing(self.levels, 99)}"
         )

@@ -77,7 +77,7 @@ class Layout:
                 for (_, source, start), own in zip(forecasts, frames, strict=True)
             ]
         )
-        clock = {key: of_data[key] for key in ("units", "calendar") if key in of_data}
+        clock: dict[str, str] = {key: of_data[key] for key in ("units", "calendar") if key in of_data}
         unit, *epoch = re.split(r"\s+since\s+", clock.get("units", "").strip())
         clock = {"calendar": "standard"} | clock if epoch else clock
 
@@ -111,8 +111,8 @@ class Layout:
     def _add_fields(self, channels: tuple[str, ...], trajectory: Trajectory) -> None:
         # A field has first claim on its name, before what is derived from another.
         bases: list[str] = []
-        for channel in channels:
-            bases.append(self._unused(channel, "_field", bases))
+        for name in channels:
+            bases.append(self._unused(name, "_field", bases))
         sources = np.array([_printable(source.trajectory.source) for source in self._forecasts.sources], object)
         self._add_over(self._unused("source", "_", bases), ("trajectory",), sources, _named("source of the trajectory"))
         labels = {name: each.dimensions for name, each in self.variables.items() if each.dimensions != (name,)}

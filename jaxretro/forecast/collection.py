@@ -15,10 +15,11 @@ from jaxretro.core.observation import checked_conditions
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Trajectory, require_one_grid
-from jaxretro.forecast.ensembles import require_forecasts, stream
+from jaxretro.forecast.ensembles import as_calibrated, require_forecasts, stream
 from jaxretro.forecast.starts import plan_cases
 from jaxretro.forecast.summaries import Contents
 
+_MEMBERS = 16
 _TRAJECTORY_STREAM = 2**31 - 1  # no network call has this number
 
 
@@ -107,14 +108,13 @@ def collect(
     require_counts(seed, start=start, starts=starts, steps=steps, members=members)
     if isinstance(data, Trajectory):
         data, trajectory = [data], 0 if trajectory is None else trajectory
-    if perturbation is None and symmetries is None and sim.calibration:
-        perturbation, symmetries = sim.calibration.perturbation, sim.calibration.symmetries
-    perturbation, symmetries = perturbation or 0.0, symmetries or False
-    members = members or (16 if sim.is_probabilistic or perturbation or symmetries else 1)
+    perturbation, symmetries = as_calibrated(sim, members or _MEMBERS, perturbation, symmetries)
+    members = members or (_MEMBERS if sim.is_probabilistic or perturbation or symmetries else 1)
 
     numbers = _numbers(trajectory, len(data))
     chosen = [data[number] for number in numbers]
-    sims = bound_to_each(sim, chosen)
+    first = sim.bind(chosen[0])  # a foundation model takes its fields from that; the time stride may differ
+    sims = [first.bind(each) for each in chosen]
     chosen = [own.binding.regrid(each) for own, each in zip(sims, chosen, strict=True)]
     _require_one_layout(chosen)
     planned, steps = (_spaced if starts and starts > 1 else _lone)(sims, chosen, start, starts or 1, steps)
@@ -139,12 +139,6 @@ def require_counts(seed: int, **counts: int | None) -> None:
             raise InputError(f"{name} must be a whole number of at least 1; got {count!r}")
     if not isinstance(seed, int | np.integer) or not -(2**63) <= seed < 2**63:
         raise InputError(f"seed must be a whole number of at most 64 bits; got {seed!r}")
-
-
-def bound_to_each(sim: Simulator, data: Sequence[Trajectory]) -> list[Simulator]:
-    """A foundation model takes its fields from the first. The time stride may differ."""
-    first = sim.bind(data[0])
-    return [first.bind(trajectory) for trajectory in data]
 
 
 def _numbers(wanted: int | Sequence[int] | None, count: int) -> list[int]:

@@ -33,16 +33,17 @@ def rollout(
     members: int | None = None,
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
-    perturbation: float = 0.0,
+    perturbation: float | None = None,
     climate: Sequence[Trajectory] | None = None,
-    symmetries: bool | Symmetries | Mapping[str, Any] = False,
+    symmetries: bool | Symmetries | Mapping[str, Any] | None = None,
     devices: Sequence[jax.Device] | None = None,
     memory_gb: float | None = None,
 ) -> Float[Array, "member steps *space channel"]:
     """Forecasts `steps` frames in physical units, at the simulator's time stride and with its channels.
 
     Solid cells are NaN. It is one compiled program, and composes with `jax.jit`, `jax.vmap` and `jax.grad`.
-    A calibrated simulator corrects its members' spread.
+    A calibrated simulator corrects its members' spread, and by default has the `perturbation` and `symmetries` that it
+    was calibrated with.
 
     Args:
         sim: the simulator.
@@ -62,6 +63,7 @@ def rollout(
         memory_gb: what it may take on each device; by default, what is free there. It runs as many members and frames
             at once as fit. Under a transformation it takes the simulator's own limits.
     """
+    perturbation, symmetries = as_calibrated(sim, members, perturbation, symmetries, noise)
     perturbations = _draw(sim, history, members, key, perturbation, climate)
     forecast = prepare(sim, history, steps, members, key, noise, devices, perturbations, symmetries, perturbation)
     return fitted(forecast, steps, memory_gb)[0].whole(steps)
@@ -75,9 +77,9 @@ def stream(
     members: int | None = None,
     key: Key[Array, ""] | None = None,
     noise: PyTree = None,
-    perturbation: float = 0.0,
+    perturbation: float | None = None,
     climate: Sequence[Trajectory] | None = None,
-    symmetries: bool | Symmetries | Mapping[str, Any] = False,
+    symmetries: bool | Symmetries | Mapping[str, Any] | None = None,
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     perturbations: Float[ArrayLike, "member *space channel"] | None = None,
@@ -92,6 +94,7 @@ def stream(
     its own added to every frame. They are in the units of `sim.binding.normalise`, where no value is out of a field's
     domain.
     """
+    perturbation, symmetries = as_calibrated(sim, members, perturbation, symmetries, noise, perturbations)
     if perturbations is None:
         perturbations = _draw(sim, history, members, key, perturbation, climate)
     elif perturbation:
@@ -155,6 +158,15 @@ def prepare(
     sampling = make_sampling(sim, history, observation.conditions, symmetries) if symmetries else None
     devices = None if devices is None else tuple(devices)
     return Rollout(sim, observation, int(members), key, noise, perturbations, devices, sampling)
+
+
+def as_calibrated(
+    sim: Simulator, members: int | None, perturbation: float | None, symmetries: Any, *own_draws: PyTree
+) -> tuple[float, Any]:
+    """The perturbation and symmetries. An ensemble for which nothing else is asked has those of its calibration."""
+    if sim.calibration and members not in (None, 1) and all(x is None for x in (perturbation, symmetries, *own_draws)):
+        return sim.calibration.perturbation, sim.calibration.symmetries
+    return perturbation or 0.0, False if symmetries is None else symmetries
 
 
 def _bound(sim: Simulator, history: Trajectory) -> Simulator:

@@ -69,7 +69,7 @@ def forecast_dataset(
             each forecast overlaps half the next.
         members: 16 by default, or 1 where nothing would make them differ.
         seed: a forecast's draws follow from it and from its trajectory's number.
-        perturbation: as for `rollout`. With neither this nor `symmetries`, both are as `sim` was calibrated.
+        perturbation: as for `rollout`.
         climate: as for `rollout`.
         symmetries: as for `rollout`.
         keep_members: False leaves only the statistics; those are the mean and spread, unless others are asked for.
@@ -163,7 +163,7 @@ def _is_forecast(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file, suppress(OSError), h5py.File(file) as opened:
-        return {"member", "time", "frame"} <= opened.keys()
+        return {"member", "time", "frame"} <= opened.keys() and {"seed", "precision"} <= opened.attrs.keys()
     return False
 
 

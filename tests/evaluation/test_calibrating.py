@@ -109,10 +109,20 @@ def test_it_says_when_trajectories_are_too_few(caplog):
     assert "which takes 19 for 95%." in caplog.text
 
 
-def test_a_field_without_spread_still_gets_an_interval_and_a_blow_up_ends_the_fit(caplog):
+def test_a_field_without_spread_still_gets_an_interval():
     sim = calibrate(Walker((1.0, 0.0)), VALID, members=8)
     assert {row[1] for row in sim.calibration.spread} == {1}
     assert abs(coverage(forecast_dataset(sim, TEST, members=8, truth=True), "v").mean() - 0.9) < 0.03
+
+
+def test_a_blow_up_ends_the_fit(caplog):
+    class Doomed(Walker):
+        def decode(self, context, frames):
+            return jax.numpy.where(abs(frames) > 12, np.inf, frames)
+
+    data = [changed(each, each.fields - each.fields[:1]) for each in VALID]
+    assert 1 <= calibrate(Doomed((2.0, 1.0)), data, members=8).calibration.leads < 4
+    assert "so the fit ends before that" in caplog.text
     with pytest.raises(InputError, match="blows up in its first step"):
         calibrate(Walker((1.0, np.inf)), VALID, members=8)
 
@@ -141,7 +151,10 @@ def test_a_free_ensemble_is_calibrated_until_it_is_trained(tmp_path):
     sim = calibrate(Extrapolator(), data, members=4, perturbation=0.3, climate=data)
     jaxretro.save(sim, tmp_path / "model")
     assert jaxretro.load(tmp_path / "model", like=Extrapolator()).calibration == sim.calibration
-    assert "u_lower" in forecast_dataset(sim, data, members=4, climate=data)
+    dataset = forecast_dataset(sim, data, members=4, climate=data)
+    assert "u_lower" in dataset
+    streamed = next(jaxretro.stream(sim, data[0][:2], 3, members=4, climate=data))
+    np.testing.assert_array_equal(streamed[..., 0], dataset["u"][0])
     assert "u_lower" not in forecast_dataset(sim, data, members=4, climate=data, perturbation=0.1)
     assert jaxretro.retrofit(sim, key=jax.random.key(0)).calibration is None
     assert jaxretro.train(sim, data, {"steps": 1, "batch": 1}).calibration is None
@@ -186,7 +199,7 @@ def test_the_command_harms_nothing(tmp_path, monkeypatch, capsys):
     assert files("run") | files("model") == after
 
     command("inspect model")
-    assert "Calibration: fitted for 4 leads on 3 trajectories and 8 members" in capsys.readouterr().out
+    assert "Calibration: fitted up to lead 4 on 3 trajectories and 8 members" in capsys.readouterr().out
     command("rollout model data --out f.nc --members 8")
     command("rollout model data --out raw.nc --members 8 --no-calibration")
     corrected, raw = xr.load_dataset("f.nc"), xr.load_dataset("raw.nc")
