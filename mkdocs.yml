@@ -23,6 +23,7 @@ nav:
       - forecasting.md
       - calibration.md
       - evaluation.md
+      - scores.md
       - memory.md
       - scale.md
       - clusters.md
