@@ -72,7 +72,7 @@ def known():
         "forgetful": forecasts(data, memory=0, noise=1 / 0.6),
     }
     questions = {"quantities": {"roughness": roughness, "energy": energy}, "thresholds": {"u": [0, 1], "energy": 1}}
-    return data, rows, evaluate(rows, data, climate=TRAIN, devices=jax.devices()[:1], **questions)
+    return data, rows, evaluate(rows, data, climate=runs(300, seed=1), devices=jax.devices()[:1], **questions)
 
 
 def verdict_on(known, model):
