@@ -10,7 +10,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from jaxretro._util.errors import InputError, listing
+from jaxretro.converters.branch import with_exported_branch
 from jaxretro.converters.hub import locate
+from jaxretro.converters.record import record_folder
 from jaxretro.converters.source import CONFIGS, Source, find_configs, read_values
 from jaxretro.core.family import BUILT_IN, family_names, find_family
 from jaxretro.core.simulator import Simulator
@@ -62,7 +64,7 @@ def convert(
     given = {name: value for name, value in options.items() if value is not None}
     if foreign := [name for name in given if name not in converters[family].options]:
         raise InputError(f"{source} is of the family {family}, which takes no {listing(foreign)}")
-    sim = converters[family].convert(opened, **given)
+    sim = with_exported_branch(converters[family].convert(opened, **given), record_folder(opened))
     sim.hub_commit = commit
     return sim
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +18,14 @@ from jaxretro._util.extras import import_extra
 from jaxretro._util.files import claim, require_free, require_space, staged
 from jaxretro._util.partials import contents
 from jaxretro._util.settings import unparse, write_yaml
+from jaxretro.converters.branch import CODE, DESCRIPTION, NOISE, EnsemblePlan, branch_rows
 from jaxretro.converters.record import RECORD, Record, read_record
 from jaxretro.converters.table import Row, as_state_dict
 from jaxretro.converters.torch_file import on_disk, write_state_dict
 from jaxretro.core.binding import Binding
 from jaxretro.core.family import family_of, find_family
 from jaxretro.core.simulator import Simulator
-from jaxretro.core.weights import Arrays, named_arrays
+from jaxretro.core.weights import Arrays, named_arrays, with_arrays
 from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,7 @@ class ExportPlan:
         differences: how upstream's code would compute something else.
         lost_with_noise: further differences, which count only if a noise branch was left out.
         arguments: what upstream takes with each call, and so the user has to pass.
+        ensemble: where PyTorch's code has no place for the noise, the hooks by which `ensemble.py` adds it.
     """
 
     weights: dict[str, WeightFile]
@@ -66,6 +69,7 @@ class ExportPlan:
     differences: list[str] = field(default_factory=list)
     lost_with_noise: list[str] = field(default_factory=list)
     arguments: str | None = None
+    ensemble: EnsemblePlan | None = None
 
 
 Exporter = Callable[[Any, Path], ExportPlan]
@@ -90,9 +94,23 @@ def export(
     """
     out = Path(out)
     earlier = claim(out, overwrite, "an export", _earlier_export)
+    plan, sim, read_arrays = planned(source, out.resolve(), allow_differences, without_noise)
+    with staged(out, earlier) as draft:
+        size = sum(max(4, array.dtype.itemsize) * array.size for array in jax.tree.leaves(sim))
+        require_space(draft.parent, 2 * size, "an export and its scratch copy")
+        _write_configs(plan, sim, draft)
+        _write_weights(plan, sim, read_arrays, draft)
+    if plan.arguments:
+        log.info("In upstream's code, pass %s", plan.arguments)
+
+
+def planned(
+    source: Simulator | str | os.PathLike[str], out: Path, allow_differences: bool, without_noise: bool = False
+) -> tuple[ExportPlan, Simulator, Callable[[], Arrays]]:
+    """The plan, the simulator or only its shapes, and a way to its arrays."""
     exporter, whole, read_arrays = _open(source)
     sim = _backbone(whole) if without_noise else whole
-    plan = exporter(sim, out.resolve())
+    plan = exporter(sim, out)
     if without_noise and whole.is_probabilistic:
         plan.differences.extend(plan.lost_with_noise)
     if plan.differences and not allow_differences:
@@ -101,15 +119,18 @@ def export(
             "To export it even so, pass --allow-differences or allow_differences=True"
         )
     import_extra("torch")
-    with staged(out, earlier) as draft:
-        size = sum(4 * array.size for array in jax.tree.leaves(sim))
-        require_space(draft.parent, 2 * size, "an export and its scratch copy")
-        _write_configs(plan, draft)
-        _write_weights(plan, read_arrays, draft)
     for difference in plan.differences:
         log.warning("%s", difference)
-    if plan.arguments:
-        log.info("In upstream's code, pass %s", plan.arguments)
+    if plan.ensemble and plan.ensemble.hooks:
+        plan.weights[NOISE] = WeightFile(list(branch_rows(sim)))
+    return plan, sim, read_arrays
+
+
+def described(plan: ExportPlan, sim: Simulator, arrays: Arrays) -> dict[str, Any]:
+    """The contents of `ensemble.json`."""
+    assert plan.ensemble is not None
+    name, file = next(iter(plan.weights.items()))
+    return {"weights": name, "nested_under": file.nested_under} | plan.ensemble.describe(with_arrays(sim, arrays))
 
 
 def _earlier_export(out: Path) -> list[Path]:
@@ -117,6 +138,7 @@ def _earlier_export(out: Path) -> list[Path]:
         require_free(out)
         return []
     files = [out / name for name in (RECORD, *read_record(out).files)]
+    files += out.glob(f"__pycache__/{Path(CODE).stem}.*.pyc")  # Python's, from importing it
     ours = {*files, *(file.parent for file in files)}
     found = [path for entry in contents(out) for path in [entry, *([] if entry.is_symlink() else entry.rglob("*"))]]
     if others := sorted(path.relative_to(out) for path in found if path not in ours):
@@ -148,8 +170,11 @@ def _backbone(sim: Any) -> Simulator:
     return blank(type(sim), sim.config, sim.binding, None)
 
 
-def _write_weights(plan: ExportPlan, read_arrays: Callable[[], Arrays], folder: Path) -> None:
+def _write_weights(plan: ExportPlan, sim: Simulator, read_arrays: Callable[[], Arrays], folder: Path) -> None:
     arrays = read_arrays()
+    if plan.ensemble:
+        _write_json(folder / DESCRIPTION, described(plan, sim, arrays))
+        shutil.copyfile(Path(__file__).with_name(CODE), folder / CODE)
     tensors = {
         name: on_disk(as_state_dict(file.table, file.prepare(arrays)), folder.parent)
         for name, file in plan.weights.items()
@@ -159,15 +184,20 @@ def _write_weights(plan: ExportPlan, read_arrays: Callable[[], Arrays], folder: 
         write_state_dict(folder / name, tensors[name], file.nested_under)
 
 
-def _write_configs(plan: ExportPlan, folder: Path) -> None:
-    files = [*plan.weights, *plan.configs, *plan.links]
-    record = Record(model=plan.model, binding=plan.binding, differences=plan.differences, files=files)
+def _write_configs(plan: ExportPlan, sim: Simulator, folder: Path) -> None:
+    files = [*plan.weights, *plan.configs, *plan.links, *((CODE, DESCRIPTION) if plan.ensemble else ())]
+    noise = sim.noise_config if plan.ensemble else None
+    record = Record(model=plan.model, binding=plan.binding, noise=noise, differences=plan.differences, files=files)
     for name in (RECORD, *files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, values in (plan.configs | {RECORD: unparse(record)}).items():
         if name.endswith(".json"):
-            (folder / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+            _write_json(folder / name, values)
         else:
             write_yaml(folder / name, values)
     for name, target in plan.links.items():
         (folder / name).symlink_to(target, target_is_directory=True)
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

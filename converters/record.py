@@ -10,6 +10,7 @@ from jaxretro._util.errors import listing
 from jaxretro._util.settings import parse
 from jaxretro.converters.source import Source, read_json
 from jaxretro.core.binding import Binding
+from jaxretro.core.noise import NoiseConfig
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,14 @@ class Record(BaseModel, extra="forbid"):
     Attributes:
         model: settings of ours that the config lacks, or holds only in part.
         binding: the fields and scales, if the same holds for them.
+        noise: the settings of a noise branch that is kept in a file of its own.
         differences: how upstream's code computes something else than the simulator did.
         files: all that was written, so that overwriting deletes nothing else.
     """
 
     model: dict[str, Any] = {}
     binding: Binding | None = None
+    noise: NoiseConfig | None = None
     differences: list[str] = []
     files: list[str] = []
 
@@ -40,11 +43,15 @@ def read_record(folder: Path) -> Record:
     return parse(Record, read_json(path), path) if path.is_file() else Record()
 
 
+def record_folder(source: Source) -> Path:
+    return source.folder if (source.folder / RECORD).is_file() else source.config.parent
+
+
 def restored(
     source: Source, model: dict[str, Any], binding: Bound, **options: Any
 ) -> tuple[dict[str, Any], Binding | Bound]:
     """The settings and binding from upstream's config, overruled by the record, and that by the options given."""
-    folder = source.folder if (source.folder / RECORD).is_file() else source.config.parent
+    folder = record_folder(source)
     record = read_record(folder)
     given = {key: value for key, value in options.items() if value is not None}
     taken = [key for key, value in record.model.items() if key not in given and value != model.get(key)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
@@ -85,7 +86,7 @@ def as_state_dict(table: Sequence[Row], arrays: Arrays) -> StateDict:
 
     def read(row: Row, index: int) -> np.ndarray:
         tensor = row.backward(np.asarray(arrays[row.target]), index)
-        contiguous = np.empty(tensor.shape, np.float32)
+        contiguous = np.empty(tensor.shape, np.float32 if jnp.issubdtype(tensor.dtype, jnp.floating) else tensor.dtype)
         _copy(tensor, contiguous)
         return contiguous
 

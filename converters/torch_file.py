@@ -1,6 +1,5 @@
 """PyTorch's weight files, read one tensor at a time and without running code from them, and written."""
 
-import math
 import pickle
 import re
 import tempfile
@@ -22,7 +21,7 @@ _MAPPED_BYTES = 2**28
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
-    #: Gives float32 values, which may share the file's memory.
+    #: Gives the values, real ones as float32, which may share the file's memory.
     read: Callable[[], np.ndarray]
 
 
@@ -85,13 +84,15 @@ def without_prefix(state: StateDict, prefix: str) -> StateDict:
 
 def on_disk(state: StateDict, folder: Path) -> dict[str, np.ndarray]:
     """The values, mapped from a scratch file. The writers need all at once, which would double a model's memory."""
+    places = {}
     with tempfile.TemporaryFile(dir=folder) as file:
-        for tensor in state.values():
-            file.write(tensor.read().data)
+        for key, tensor in state.items():
+            array = tensor.read()
+            places[key] = {"shape": array.shape, "dtype": array.dtype, "offset": file.tell()}
+            file.writelines([array.data, bytes(-array.nbytes % 8)])
         file.flush()
-        values = np.memmap(file, np.float32, "c")
-    parts = np.split(values, np.cumsum([math.prod(tensor.shape) for tensor in state.values()])[:-1])
-    return {key: part.reshape(state[key].shape) for key, part in zip(state, parts, strict=True)}
+        values = np.memmap(file, mode="c") if places else None
+    return {key: np.ndarray(buffer=values, **place) for key, place in places.items()}  # type: ignore[arg-type]
 
 
 def write_state_dict(path: Path, arrays: dict[str, np.ndarray], nested_under: tuple[str, ...] = ()) -> None:

@@ -8,6 +8,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
 from jaxretro.backbones.walrus import Walrus, WalrusConfig
 from jaxretro.backbones.walrus.config import DatasetConfig
+from jaxretro.converters.branch import EnsemblePlan, Hook, head_name
 from jaxretro.converters.exporting import ExportPlan, WeightFile
 from jaxretro.converters.walrus import CONFIG
 from jaxretro.converters.walrus_config import write_run
@@ -23,6 +24,9 @@ _TRANSFORMED_STATISTICS = "a normalization_path with the statistics of the trans
 
 def plan_walrus(sim: Walrus, out: Path) -> ExportPlan:
     config, noise, bound = sim.config, sim.noise_config, bool(sim.binding.channels)
+    # Only a fork of upstream takes noise, and it draws a vector for each frame.
+    ensemble = EnsemblePlan(list(_hooks(sim)), batch_axis=1) if noise and not config.noise_per_frame else None
+    noise = None if ensemble else noise
     scaled = bound and config.normalisation == "dataset"
     used = config.forced_dimension or max(config.dimensions)
     if 3 not in config.dimensions:
@@ -53,16 +57,21 @@ def plan_walrus(sim: Walrus, out: Path) -> ExportPlan:
         binding=sim.binding if bound else None,
         differences=list(_differences(sim)),
         arguments=None if bound or not _lacks_a_statistics_file(config) else _TRANSFORMED_STATISTICS,
+        ensemble=ensemble,
     )
+
+
+def _hooks(sim: Walrus) -> Iterator[Hook]:
+    """Within a block, upstream keeps frames and samples on one axis, with the samples innermost."""
+    for kind, branches, axis in (("time", ["output_head"], 1), ("space", ["attn_out", "ff_out"], 4)):
+        for block in getattr(sim.network, f"{kind}_noise").chosen:
+            path, head = f"blocks.{block}.{kind}_mixing", head_name(f"{kind}_noise", block)
+            yield Hook(f"{path}.norm1", head, "output", axis=1, around=(-1, 1))
+            yield from (Hook(f"{path}.{branch}", head, "gate", axis, around=(-1, 1)) for branch in branches)
 
 
 def _differences(sim: Walrus) -> Iterator[str]:
     config = sim.config
-    if sim.is_probabilistic and not config.noise_per_frame and config.history > 1:
-        yield (
-            "this Walrus takes one noise vector per member, and upstream draws one for each history frame "
-            "(they agree if its cond_noise repeats one vector over the frames)"
-        )
     small = [each.name for each in sim.binding.channels + sim.binding.constants if each.std < 1e3 * config.epsilon]
     if config.relative and config.normalisation == "sample" and (small or config.history == 1):
         yield (
