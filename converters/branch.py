@@ -1,6 +1,5 @@
 """A noise branch as the files that `ensemble.py` reads: its weights, and where its hooks go."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,16 +7,16 @@ from typing import Any, Literal
 
 from flax import nnx
 
-from jaxretro._util.settings import unparse
+from jaxretro._util.settings import parse, unparse
 from jaxretro.converters.record import read_record
+from jaxretro.converters.source import read_json
 from jaxretro.converters.table import Row, filled, mlp, noise_embedding
 from jaxretro.converters.torch_file import read_state_dict
 from jaxretro.core.binding import Binding
+from jaxretro.core.calibration import Calibration
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.weights import named_arrays, with_arrays
 from jaxretro.layers.modulation import Modulation, blank_branch
-
-log = logging.getLogger(__name__)
 
 # As in `ensemble.py`, which imports torch.
 CODE, DESCRIPTION, NOISE = "ensemble.py", "ensemble.json", "noise.safetensors"
@@ -66,7 +65,7 @@ class EnsemblePlan:
             "fields": self.fields,
             "batch_axis": self.batch_axis,
             "sites": [vars(hook) for hook in self.hooks],
-            "calibration": _calibration(sim) if self.fields else None,
+            "calibration": sim.calibration and unparse(sim.calibration),
             "probe": self.probe(sim),
         }
 
@@ -106,23 +105,13 @@ def rollout_fields(
     }
 
 
-def _calibration(sim: Simulator) -> dict[str, Any] | None:
-    calibration = sim.calibration
-    if calibration and (calibration.perturbation or calibration.symmetries):
-        log.warning(
-            "The calibration is left out: it is for ensembles with %s, and PyTorch's members differ only in their "
-            "noise. Calibrate without those to take it along",
-            calibration.sampling,
-        )
-        return None
-    return calibration and unparse(calibration)  # type: ignore[return-value]
-
-
 def with_exported_branch(sim: Simulator, folder: Path) -> Simulator:
-    """With the noise branch that an export keeps beside upstream's files, if it has one."""
+    """With the noise branch and calibration that an export keeps beside upstream's files, if it has them."""
     record = read_record(folder)
     if record.noise is not None:
         backbone, sim = named_arrays(sim), blank_branch(sim, record.noise)
         file = {folder / NOISE: (list(branch_rows(sim)), read_state_dict(folder / NOISE))}
         sim = filled(with_arrays(sim, backbone), file)
+        calibration = read_json(folder / DESCRIPTION)["calibration"]
+        sim = sim.with_calibration(calibration and parse(Calibration, calibration, folder / DESCRIPTION))
     return sim

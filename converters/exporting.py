@@ -121,6 +121,9 @@ def planned(
     import_extra("torch")
     for difference in plan.differences:
         log.warning("%s", difference)
+    if whole.calibration and (cause := _against_calibration(plan, sim)):
+        log.warning("The calibration is left behind, so the members have the network's own spread: %s", cause)
+        sim = sim.with_calibration(None)
     if plan.ensemble and plan.ensemble.hooks:
         plan.weights[NOISE] = WeightFile(list(branch_rows(sim)))
     return plan, sim, read_arrays
@@ -131,6 +134,16 @@ def described(plan: ExportPlan, sim: Simulator, arrays: Arrays) -> dict[str, Any
     assert plan.ensemble is not None
     name, file = next(iter(plan.weights.items()))
     return {"weights": name, "nested_under": file.nested_under} | plan.ensemble.describe(with_arrays(sim, arrays))
+
+
+def _against_calibration(plan: ExportPlan, sim: Simulator) -> str | None:
+    if sim.calibration is None:
+        return "it goes with the noise branch"
+    if plan.ensemble is None or plan.ensemble.fields is None:
+        return "upstream's code makes this model's rollouts"
+    if sim.calibration.perturbation or sim.calibration.symmetries:
+        return f"it is for ensembles with {sim.calibration.sampling}, and in PyTorch members differ only in their noise"
+    return None
 
 
 def _earlier_export(out: Path) -> list[Path]:

@@ -125,7 +125,7 @@ def test_students_interval_needs_no_scipy(members, level):
 
 def test_a_calibration_for_other_ensembles_is_left_out(sim, caplog):
     ensemble = to_torch(sim.with_calibration(dataclasses.replace(CALIBRATION, symmetries=True)), Awkward())
-    assert "calibration is left out" in caplog.text
+    assert "calibration is left behind" in caplog.text
     with pytest.raises(ValueError, match="not calibrated"):
         ensemble.interval(forecast_of(ensemble))
 
