@@ -359,6 +359,6 @@ def _physical(x: Tensor, channels: list[dict[str, Any]]) -> Tensor:
 
 def _student(members: int, level: float) -> float:
     """Student's prediction interval. With `t = sqrt(members - 1) tan(angle)`, the density is a power of the cosine."""
-    angles = torch.linspace(0, math.pi / 2, 2**18, dtype=torch.float64)
+    angles = torch.linspace(0, min(math.pi / 2, 10 / math.sqrt(members)), 2**18, dtype=torch.float64)
     mass = torch.cumulative_trapezoid(angles.cos() ** (members - 2))
     return math.sqrt(members - 1 / members) * math.tan(angles[torch.searchsorted(mass, level * mass[-1]) + 1])

@@ -23,7 +23,7 @@ from jaxretro import Binding, Channel, InputError, Trajectory
 from jaxretro.converters import export, from_torch, to_torch
 from jaxretro.converters.ensemble import _student, load
 from jaxretro.core.calibration import Calibration, student
-from jaxretro.core.weights import named_arrays, with_arrays
+from jaxretro.core.weights import named_arrays, parameter_groups, with_arrays
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -75,7 +75,7 @@ class Awkward(nn.Module):
 
 def trained(sim):
     """With other weights than the module's, and noise that matters."""
-    arrays = {name: x for name, x in named_arrays(sim).items() if np.issubdtype(x.dtype, np.inexact)}
+    arrays = {name: x for name, x in named_arrays(sim).items() if name in parameter_groups(sim)}
     return with_arrays(sim, {name: x + 0.1 * seeded(name, *x.shape) for name, x in arrays.items()})
 
 
