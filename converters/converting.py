@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +12,15 @@ from typing import Any
 from jaxretro._util.errors import InputError, listing
 from jaxretro.converters.branch import with_exported_branch
 from jaxretro.converters.hub import locate
+from jaxretro.converters.imported import OPTIONS, convert_module
 from jaxretro.converters.record import record_folder
 from jaxretro.converters.source import CONFIGS, Source, find_configs, read_values
 from jaxretro.core.family import BUILT_IN, family_names, find_family
 from jaxretro.core.simulator import Simulator
 
 log = logging.getLogger(__name__)
+
+_OWN = "For a PyTorch module of your own, name its code with --model package.module:factory"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,7 @@ def convert(
     config: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     family: str | None = None,
+    model: Any = None,
     **options: Any,
 ) -> Simulator:
     """Converts a PyTorch checkpoint exactly. Nothing in the files is run as code.
@@ -55,18 +59,30 @@ def convert(
         config: the config's file, if it is not where upstream keeps it.
         revision: for a hub id, a branch, a tag or a commit. The simulator records the commit as `hub_commit`.
         family: the only one to try, where several would recognise the source.
+        model: for a module of your own, what builds it: `package.module:factory`, `file.py:factory`, a callable or
+            a module. The options are then `data`, `key`, `channels` and those of `from_torch`.
         **options: those that the family's converter takes, such as `context`. None stands for the default.
     """
+    given = {name: value for name, value in options.items() if value is not None}
+    if model is not None:
+        others = {"config": config, "revision": revision, "family": None if family == "imported" else family}
+        _require_options(given | {name: x for name, x in others.items() if x}, OPTIONS, "a module named by --model")
+        if not Path(source).exists():
+            raise InputError(f"{source} does not exist")
+        return convert_module(Path(source), model, **given)
     converters = _installed_converters() if family is None else {family: _converter_of(family)}
     repositories = {name: files for each in converters.values() for name, files in each.hub.items()}
     path, commit = locate(Path(source), revision, repositories)
     family, opened = _recognise(path, None if config is None else Path(config), converters)
-    given = {name: value for name, value in options.items() if value is not None}
-    if foreign := [name for name in given if name not in converters[family].options]:
-        raise InputError(f"{source} is of the family {family}, which takes no {listing(foreign)}")
+    _require_options(given, converters[family].options, f"{source} is of the family {family}, which")
     sim = with_exported_branch(converters[family].convert(opened, **given), record_folder(opened))
     sim.hub_commit = commit
     return sim
+
+
+def _require_options(given: Iterable[str], options: Sequence[str], subject: str) -> None:
+    if foreign := [name for name in given if name not in options]:
+        raise InputError(f"{subject} takes no {listing(foreign)}; its options are {listing(options, 99)}")
 
 
 def _converter_of(family: str) -> Converter:
@@ -97,10 +113,10 @@ def _recognise(path: Path, config: Path | None, converters: Mapping[str, Convert
                 if converter.recognises(source):
                     return family, source
     if files:
-        raise InputError(f"{files[0]} is not the config of a family that converts: {listing(converters, 99)}")
+        raise InputError(f"{files[0]} is not the config of a family that converts: {listing(converters, 99)}. {_OWN}")
     raise InputError(
         f"{config or path} comes with none of {listing([*CONFIGS, *names], 99)}. "
-        "Weights convert only with their config; name its file with --config or config="
+        f"Weights convert only with their config; name its file with --config or config=. {_OWN}"
     )
 
 

@@ -42,4 +42,4 @@ def _repository(source: Path, repositories: Mapping[str, Sequence[str]]) -> tupl
         start, rest = name.removesuffix("*"), r"[\w.-]+" if name.endswith("*") else ""
         if match := re.fullmatch(f"{re.escape(start)}({rest})", source.as_posix(), re.IGNORECASE):
             return start + match[1], files
-    raise InputError(f"{source} does not exist, and is none of the hub ids {listing(repositories)}")
+    raise InputError(f"{source} does not exist, and is none of the hub ids {listing(repositories, 99)}")

@@ -24,7 +24,7 @@ from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
 
-OPTIONS = ("model", "data", "key", "channels", "binding", "history", "predicts", "scalars", "sites")
+OPTIONS = ("data", "key", "channels", "binding", "history", "predicts", "scalars", "sites")
 
 
 def convert_module(
@@ -46,7 +46,9 @@ def convert_module(
     load_into(module, weights, key)
     if weights.name == WEIGHTS and "sites" in read_record(weights.parent).model:
         if given := [*call, *["channels"] * bool(channels), *["binding"] * bool(binding)]:
-            raise InputError(f"{weights.parent / RECORD} describes this export; leave out {listing(given)}, or remove it")
+            raise InputError(
+                f"{weights.parent / RECORD} describes this export; leave out {listing(given)}, or remove it"
+            )
         return _as_exported(module, train, weights.parent)
     return from_torch(module, train, binding=binding if channels is None else standardised(channels, train), **call)
 

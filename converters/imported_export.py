@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxretro._util.settings import unparse
 from jaxretro.backbones.imported import Imported
 from jaxretro.converters.branch import EnsemblePlan, Hook, head_name, rollout_fields
 from jaxretro.converters.exporting import ExportPlan, WeightFile
@@ -29,6 +30,7 @@ def plan_imported(sim: Imported, out: Path) -> ExportPlan:
     return ExportPlan(
         weights={WEIGHTS: WeightFile(rows)},
         configs={},
+        model={key: unparse(config)[key] for key in ("history", "predicts", "scalars", "sites")},
         binding=sim.binding,
         ensemble=EnsemblePlan(hooks, fields, probe=_probe),
     )

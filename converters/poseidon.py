@@ -10,6 +10,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import parse
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
+from jaxretro.converters.channels import Data, standardised, training_data
 from jaxretro.converters.converting import Converter
 from jaxretro.converters.poseidon_config import scot_settings, wrapped_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
@@ -20,8 +21,6 @@ from jaxretro.converters.torch_file import read_state_dict, without_prefix
 from jaxretro.converters.walrus_run import read_weights
 from jaxretro.converters.walrus_trainer import network_of
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.scales import standardising_binding
-from jaxretro.data.dataset import open_data
 from jaxretro.layers.building import blank
 
 log = logging.getLogger(__name__)
@@ -39,14 +38,14 @@ def _convert_scot(
     source: Source,
     lead_time: float | None = None,
     channels: Sequence[str] | None = None,
-    data: Path | None = None,
+    data: Data | None = None,
     binding: Binding | None = None,
     predicts: str | None = None,
 ) -> Poseidon:
     if channels is not None or data is not None:
         if channels is None or data is None or binding is not None:
             raise InputError("give --channels together with --data, or else --binding")
-        binding = _standardised(channels, data)
+        binding = standardised(channels, training_data(data))
     model, recorded = restored(source, scot_settings(source.values, source.config), None, lead_time=lead_time)
     if predicts is not None:
         if predicts not in _OUTPUTS:
@@ -79,15 +78,6 @@ def _convert_wrapped(
     weights, state = read_weights(source.path)
     sim = blank(Poseidon, config, own, None)
     return filled(sim, {weights: (list(poseidon_rows(config)), without_prefix(state, "inner_model."))})
-
-
-def _standardised(names: Sequence[str], data: Path) -> Binding:
-    train = open_data(data, "train")
-    constants = [name for name in names if name in train.constant_names]
-    varying = [name for name in names if name not in constants]
-    if list(names) != varying + constants:
-        raise InputError(f"--channels must list the constant fields last: {listing(constants, 99)}")
-    return standardising_binding(train, names=varying, constant_names=constants)
 
 
 def _require_conventions(config: PoseidonConfig, binding: Binding) -> None:

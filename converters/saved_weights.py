@@ -81,7 +81,9 @@ def _best_fit(own: dict[str, Any], saved: dict[str, Any], path: Path, key: str |
         )
     most = max(map(len, matches.values()))
     # Of prefixes that select the same tensors, the shortest leaves none of the file's weights unnoticed.
-    best = {tuple(each.values()): (theirs, each) for (theirs, _), each in sorted(matches.items())[::-1] if len(each) == most}
+    best = {
+        tuple(each.values()): (theirs, each) for (theirs, _), each in sorted(matches.items())[::-1] if len(each) == most
+    }
     faults = {theirs: _faults(own, saved, theirs, each) for theirs, each in best.values()}
     fitting = {theirs: each for theirs, each in sorted(best.values(), key=str) if not faults[theirs]}
     if not fitting:

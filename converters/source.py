@@ -10,7 +10,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import read_yaml
 
 WALRUS_CONFIG, LOLA_CONFIG, POSEIDON_CONFIG = CONFIGS = ("extended_config.yaml", "config.yaml", "config.json")
-WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
 # What trainers keep beside the weights, by how its name starts.
 _NOT_WEIGHTS = (".", "metadata.", "training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state")
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class StoredTensor(NamedTuple):
 
 
 StateDict = dict[str, StoredTensor]
+Value = TypeVar("Value")
 
 
 def read_state_dict(path: Path, nested_under: tuple[str, ...] = ()) -> StateDict:
@@ -51,7 +52,7 @@ def load_tensors(file: Path | IO[bytes], source: object) -> Any:
         raise InputError(f"{source} is not a whole PyTorch zip file; was its download cut short? ({reason})") from None
 
 
-def _load_safetensors(path: Path) -> dict[str, Any]:
+def load_safetensors(path: Path) -> dict[str, Any]:
     import_extra("torch")
     try:
         return import_extra("safetensors.torch").load_file(path)
@@ -64,11 +65,15 @@ def require_floating(tensor: Any, name: str) -> None:
         raise InputError(f"{name} is not a floating-point tensor")
 
 
-def unwrapped(state: Mapping[Any, StoredTensor], source: object) -> StateDict:
-    """Without what wrapper modules add to the keys."""
+def plain_key(key: object) -> str:
+    """Without what wrapper modules add."""
+    return _WRAPPERS.sub("", str(key))
+
+
+def unwrapped(state: Mapping[Any, Value], source: object) -> dict[str, Value]:
     tensors = {}
     for key, tensor in state.items():
-        name = _WRAPPERS.sub("", str(key))
+        name = plain_key(key)
         if name in tensors:
             raise InputError(f"{source}: {name} occurs twice, with different prefixes")
         tensors[name] = tensor
@@ -124,7 +129,7 @@ class _MappedFile:
 
     def _open(self) -> None:
         state = (
-            _load_safetensors(self.path) if self.path.suffix == ".safetensors" else load_tensors(self.path, self.path)
+            load_safetensors(self.path) if self.path.suffix == ".safetensors" else load_tensors(self.path, self.path)
         )
         for key in self.nested_under:
             state = state.get(key, state) if isinstance(state, dict) else state

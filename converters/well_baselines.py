@@ -5,18 +5,19 @@ import importlib
 import importlib.metadata
 import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro._util.extras import import_extra
 from jaxretro._util.settings import parse, settings
+from jaxretro.backbones.imported.simulator import normalised, read_conditions, stacked
 from jaxretro.converters.channels import Data, training_data
 from jaxretro.converters.converting import Converter
 from jaxretro.converters.imported import find_weights
@@ -33,6 +34,10 @@ log = logging.getLogger(__name__)
 #: All the code that a baseline's files can select: a class, and its module in `the_well.benchmark.models`.
 MODELS = {"FNO": "fno", "TFNO": "tfno", "UNetClassic": "unet_classic", "UNetConvNext": "unet_convnext"}
 _PACKAGE, _NEURALOPERATOR = "the_well.benchmark.models", "0.3.0"
+_INSTALL = (
+    'Run `pip install "the_well[benchmark]==1.1.0"`, if need be in another environment; '
+    "the converted checkpoint needs none of it"
+)
 _LEAST_SCALE = 1e-4
 
 Size = Annotated[int, Field(ge=1, le=4096)]
@@ -79,19 +84,19 @@ def convert_baseline(source: Source, data: Data | None = None, predicts: Any = "
 
 def well_class(name: str) -> Any:
     """Without running its package's `__init__`, which imports what all other models need, such as torchvision."""
-    import_extra("the_well", "well")
+    if _version("the_well") is None:
+        raise InputError(f"The Well's {name} is built by its own code. {_INSTALL}")
     if name.endswith("FNO") and (found := _version("neuraloperator")) != _NEURALOPERATOR:
         raise InputError(
             f"The Well's {name} needs neuraloperator {_NEURALOPERATOR}, since later releases build another network, "
-            f"and this environment has {found or 'none'}. Run `pip install 'the_well[benchmark]'`, if need be in "
-            "another environment; the converted checkpoint needs neither"
+            f"and this environment has {found or 'none'}. {_INSTALL}"
         )
     if is_bare := _PACKAGE not in sys.modules:
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(importlib.util.find_spec(_PACKAGE))  # type: ignore[arg-type]
     try:
         return getattr(importlib.import_module(f"{_PACKAGE}.{MODELS[name]}"), name)
     except ImportError as error:
-        raise InputError(f"The Well's {name} cannot be imported: {error}. Install 'the_well[benchmark]'") from error
+        raise InputError(f"The Well's {name} cannot be imported: {error}. {_INSTALL}") from error
     finally:
         for each in [each for each in sys.modules if is_bare and each.startswith(_PACKAGE)]:
             del sys.modules[each]
@@ -106,7 +111,11 @@ def _version(package: str) -> str | None:
 
 def _model_of(tensors: Mapping[str, Any], path: Path) -> str:
     """The config names no class, and FNO's is the same as TFNO's."""
-    for name, mark in (("TFNO", "fno_blocks.convs.weight.0.core"), ("FNO", "fno_blocks."), ("UNetClassic", "encoder1.enc1")):
+    for name, mark in (
+        ("TFNO", "fno_blocks.convs.weight.0.core"),
+        ("FNO", "fno_blocks."),
+        ("UNetClassic", "encoder1.enc1"),
+    ):
         if any(mark in key for key in tensors):
             return name
     if "in_proj.weight" in tensors and any(key.startswith("neck.blocks.") for key in tensors):
@@ -147,7 +156,13 @@ def _history(arguments: _Arguments, binding: Binding, first: Trajectory) -> int:
 def _require_blocks_as_trained(module: Any, train: Sequence[Trajectory], binding: Binding, history: int) -> None:
     """Before 1.2, the_well dropped the results of the Fourier blocks. Only the error tells which way weights go."""
     torch = import_extra("torch")
-    *inputs, following = examples(train, binding, history + 1)
+    trajectory = max(train, key=len)
+    if len(trajectory) < (span := binding.span(history + 1)):
+        return
+    window = binding.regrid(trajectory)[(len(trajectory) - span) // 2 :][: span : binding.time_stride]
+    frames = binding.normalise(jnp.asarray(binding.select(window)))[None]
+    constants = normalised(binding, read_conditions(binding, (), window)).constants
+    inputs, following = (np.moveaxis(np.asarray(x), -1, 1) for x in (stacked(frames[:, :-1], constants), frames[:, -1]))
 
     def error(hook: Any) -> float:
         with torch.no_grad(), module.model.fno_blocks.register_forward_hook(hook):
@@ -159,8 +174,9 @@ def _require_blocks_as_trained(module: Any, train: Sequence[Trajectory], binding
     if 2 * best < min(as_installed, np.square(following).mean()):
         raise InputError(
             f"these weights were trained {'without' if without == best else 'with'} their Fourier blocks, which "
-            f"the_well runs only from 1.2 on: the squared error of a step is {best:.2g} that way, and {as_installed:.2g} "
-            f"with this the_well. Run `pip install --no-deps the_well=={'1.1.0' if without == best else '1.2.0'}`"
+            f"the_well runs only from 1.2 on: the squared error of a step is {best:.2g} that way, and "
+            f"{as_installed:.2g} with this the_well. "
+            f"Run `pip install --no-deps the_well=={'1.1.0' if without == best else '1.2.0'}`"
         )
 
 

@@ -11,6 +11,22 @@ from jaxretro.cli.options import Checkpoint, Overwrite
 def convert(
     source: Annotated[Path, Argument(help="A weight file, a run or checkpoint folder, or a hub id.")],
     out: Annotated[Path, Argument(help="The checkpoint folder to write.")],
+    model: Annotated[
+        str | None, Option(help="Your own module: package.module:factory or file.py:factory, which builds it.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(help="The dataset that gives the fields and scales: of a module, a baseline or --channels.")
+    ] = None,
+    history: Annotated[int | None, Option(min=1, help="A module: the frames that it takes. [default: 1]")] = None,
+    predicts: Annotated[
+        Literal["state", "change", "scaled_change"] | None,
+        Option(help="What a module or a trained Poseidon gives. [default: state]"),
+    ] = None,
+    scalars: Annotated[str | None, Option(help="A module: the scalars of its second argument, with commas.")] = None,
+    sites: Annotated[
+        str | None, Option(help="A module: where noise enters, as PATH or PATH=AXIS, with commas. [default: its norms]")
+    ] = None,
+    key: Annotated[str | None, Option(help="A module: where the file keeps its weights, if several fit.")] = None,
     config: Annotated[Path | None, Option(help="The config's file, if it is not where upstream keeps it.")] = None,
     revision: Annotated[str | None, Option(help="For a hub id: a branch, tag or commit. [default: main]")] = None,
     family: Annotated[str | None, Option(help="The only family to try. [default: the first that fits]")] = None,
@@ -20,14 +36,10 @@ def convert(
     patch: Annotated[int | None, Option(help="Walrus: the patch size. [default: by the grid]")] = None,
     lead_time: Annotated[float | None, Option(help="Poseidon: the time of one step. [default: 0.05]")] = None,
     channels: Annotated[
-        str | None, Option(help="A trained Poseidon: its input channels in order, with commas.")
+        str | None, Option(help="A module or a trained Poseidon: its input channels in order, with commas.")
     ] = None,
-    data: Annotated[Path | None, Option(help="The dataset whose mean and deviation standardise --channels.")] = None,
     binding: Annotated[
-        Path | None, Option(help="A trained Poseidon: a YAML file of its channels in order, with their scales.")
-    ] = None,
-    predicts: Annotated[
-        Literal["state", "change"] | None, Option(help="What a trained Poseidon gives. [default: state]")
+        Path | None, Option(help="In place of --channels: a YAML file of the channels in order, with their scales.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -43,12 +55,19 @@ def convert(
         config=config,
         revision=revision,
         family=family,
+        model=model,
+        history=history,
+        scalars=_names(scalars),
+        sites=None
+        if sites is None
+        else {path: axis or None for path, _, axis in (x.partition("=") for x in _names(sites) or ())},
+        key=key,
         autoencoder=autoencoder,
         context=context,
         jitter=jitter,
         patch=patch,
         lead_time=lead_time,
-        channels=None if channels is None else [name.strip() for name in channels.split(",")],
+        channels=_names(channels),
         data=data,
         binding=None if binding is None else parse(Binding, read_yaml(binding), binding),
         predicts=predicts,
@@ -56,6 +75,10 @@ def convert(
     checkpoint.save(sim, out, overwrite=overwrite)
     fields = f" for {', '.join(sim.names)}" if sim.names and not sim.binding.by_position else ""
     print(f"Wrote {out}: {sim.family}{fields}. Parameters: {describe_parameters(sim)}")
+
+
+def _names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip() for name in listed.split(",")]
 
 
 def export(

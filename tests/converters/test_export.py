@@ -259,7 +259,6 @@ RESERVED = {"fields": {"closed_boundary": 0, "open_boundary": 1, "bias_correctio
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("walrus", RESERVED | {"binding": Binding(), "noise": NoiseConfig()}, "one for each history frame"),
         ("walrus", RESERVED | {"binding": Binding(), "patch": 8}, "patch size of 8"),
         ("walrus", RESERVED | {"normalisation": "dataset"}, "stats.yaml"),
         ("poseidon", {"binding": dataclasses.replace(NAMED, grid=(8, 8))}, "down to 8x8.*standardised change"),
@@ -280,7 +279,6 @@ def test_a_difference_is_refused_unless_allowed(family, options, reason, tmp_pat
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("poseidon", {"binding": RAW, "noise": NoiseConfig()}, "takes no noise.*--without-noise"),
         ("walrus", {"binding": Binding(), "transforms": {"u": "log_eps"}}, "no log_eps"),
         ("lola", {"binding": Binding(channels=(Channel(name="u", transform="zeros_like"),))}, "replaces u by zeros"),
     ],
@@ -288,6 +286,25 @@ def test_a_difference_is_refused_unless_allowed(family, options, reason, tmp_pat
 def test_a_model_that_upstream_lacks_is_always_refused(family, options, reason, tmp_path):
     with pytest.raises(InputError, match=reason):
         export(small(family, **options), tmp_path, allow_differences=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "files"),
+    [
+        ("walrus", RESERVED | {"binding": Binding(), "blocks": 3}, {"walrus.pt", "extended_config.yaml"}),
+        ("poseidon", {"depths": [3]}, {"model.safetensors", "config.json"}),
+    ],
+)
+def test_noise_that_upstream_has_no_place_for_goes_into_files_of_its_own(family, options, files, tmp_path):
+    sim = small(family, noise=NoiseConfig(features=3, blocks="half"), **options)
+    export(sim, tmp_path)
+    ours = {"jaxretro.json", "ensemble.py", "ensemble.json", "noise.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == files | ours
+    assert_same(convert(tmp_path), sim)
+    backbone = tensors_in(tmp_path)
+    for site in json.loads((tmp_path / "ensemble.json").read_text())["sites"]:
+        assert any(key.startswith(f"{site['path']}.") for _, key in backbone)
+    assert not from_upstreams_files(tmp_path).is_probabilistic
 
 
 def test_a_poseidon_deeper_than_upstreams_is_refused(tmp_path):

@@ -9,6 +9,7 @@ IMPORTED = Family(
     simulator=Imported,
     config=ImportedConfig,
     retrofit_defaults={"extends": "retrofit/imported"},
+    converter="jaxretro.converters.well_baselines:CONVERTER",
     exporter="jaxretro.converters.imported_export:plan_imported",
     reconfigure=Imported.reconfigure,
     summary=Imported.summary,
