@@ -96,9 +96,10 @@ def _forward(sim: Imported, x: jax.Array, scalars: jax.Array | None = None) -> j
 
 
 def _wake(sim: Imported, module: nn.Module) -> dict[str, np.ndarray]:
-    arrays, rng = {}, np.random.default_rng(0)
+    # Not `get_parameter`: tltorch's attributes give complex views of their parameters.
+    arrays, rng, parameters = {}, np.random.default_rng(0), dict(module.named_parameters(remove_duplicate=False))
     for index, weight in enumerate(sim.config.weights):
-        if weight.trained and (tensor := module.get_parameter(weight.keys[0]).detach()).abs().max() < _NEGLIGIBLE:
+        if weight.trained and (tensor := parameters[weight.keys[0]].detach()).abs().max() < _NEGLIGIBLE:
             values = np.asarray(
                 0.1 * rng.standard_normal(weight.shape) / np.sqrt(np.prod(weight.shape[1:])), weight.dtype
             )
