@@ -8,6 +8,7 @@ nav:
   - Start:
       - installing.md
       - tutorial.md
+      - pytorch_tutorial.md
       - method.md
   - Models:
       - converting.md

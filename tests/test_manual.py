@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import shutil
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 import pytest
 import typer
+import write_notebook
 import xarray as xr
 import yaml
 from flax import nnx
@@ -170,6 +172,22 @@ def test_plugins_page():
     assert job.family == family.name
     assert forecast_shape(lambda: family.simulator(family.parse(job.model), BINDING, nnx.Rngs(0))) == (2, 3, 8, 8, 1)
     assert all(f"`{field}`" in PAGES["plugins.md"] for field in jaxretro.Family.__dataclass_fields__)
+
+
+def test_pytorch_tutorial_page(tmp_path, monkeypatch):
+    """Runs the notebook, with fewer steps."""
+    monkeypatch.chdir(tmp_path)
+    notebook, scope = json.loads(write_notebook.NOTEBOOK.read_bytes()), {}
+    assert notebook == write_notebook.notebook(PAGES["pytorch_tutorial.md"]), "run scripts/write_notebook.py"
+    assert len(examples("pytorch_tutorial.md", "python")[1].splitlines()) < 20
+    for code in ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"):
+        if code.startswith("!"):
+            app(shlex.split(code.replace("train=8 valid=20", "train=2 valid=3"))[1:], standalone_mode=False)
+        else:
+            exec(code.replace("300", "20"), scope)
+    assert scope["forecast"].shape == (16, 10, 16, 16, 1)
+    assert scope["forecast"].std(dim=0).min() > 0
+    assert 0.7 < scope["covered"] < 1
 
 
 def test_every_page_with_python_has_a_test_above():
