@@ -101,7 +101,9 @@ def test_a_config_that_looks_like_another_familys():
 @pytest.mark.usefixtures("state")
 def test_a_family_without_a_converter_or_an_exporter_is_refused():
     Path("config.yaml").write_text("width: 4")
-    with pytest.raises(InputError, match=r"not the config of a family that converts: lola, poseidon, walrus, net$"):
+    with pytest.raises(
+        InputError, match=r"not the config of a family that converts: imported, lola, poseidon, walrus, net\."
+    ):
         convert("net.pt")
     with pytest.raises(InputError, match="the family convnet has no converter"):
         convert("net.pt", family="convnet")
