@@ -188,7 +188,10 @@ def _say_what_holds(calibration: Calibration, trajectories: int) -> None:
     there = f"{count} validation trajector{'y is' if count == 1 else 'ies are'}"
     there += f", at lead {calibration.leads}," if count < trajectories else ""
     needed = {level: math.ceil(level / (1 - level) - 1e-9) for level in calibration.levels}
-    if short := [f"{needed[level]} for {100 * level:g}%" for level in needed if needed[level] > count]:
+    short = [f"{needed[level]} for {100 * level:g}%" for level in needed if needed[level] > count]
+    if short and count >= needed[0.9]:
+        log.info("There are enough trajectories for the promise at 90%%. Higher levels take more: %s", listing(short))
+    elif short:
         log.warning(
             "%s too few for the conformal promise, which takes %s. Such intervals are estimates, and may cover less",
             *(there, listing(short)),

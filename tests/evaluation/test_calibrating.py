@@ -106,7 +106,7 @@ def test_it_says_when_trajectories_are_too_few(caplog):
     assert "marginal" in caplog.text
     caplog.clear()
     calibrate(FLAWED, VALID[:9], members=8)
-    assert "which takes 19 for 95%." in caplog.text
+    assert ("too few" in caplog.text, "take more: 19 for 95%" in caplog.text) == (False, True)
 
 
 def test_a_field_without_spread_still_gets_an_interval():
