@@ -8,6 +8,7 @@ nav:
   - Start:
       - installing.md
       - tutorial.md
+      - pytorch_tutorial.md
       - method.md
   - Models:
       - converting.md
@@ -23,6 +24,7 @@ nav:
       - forecasting.md
       - calibration.md
       - evaluation.md
+      - scores.md
       - memory.md
       - scale.md
       - clusters.md

@@ -1,13 +1,12 @@
 """PyTorch's weight files, read one tensor at a time and without running code from them, and written."""
 
-import math
 import pickle
 import re
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,11 +21,12 @@ _MAPPED_BYTES = 2**28
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
-    #: Gives float32 values, which may share the file's memory.
+    #: Gives the values, real ones as float32, which may share the file's memory.
     read: Callable[[], np.ndarray]
 
 
 StateDict = dict[str, StoredTensor]
+Value = TypeVar("Value")
 
 
 def read_state_dict(path: Path, nested_under: tuple[str, ...] = ()) -> StateDict:
@@ -52,7 +52,7 @@ def load_tensors(file: Path | IO[bytes], source: object) -> Any:
         raise InputError(f"{source} is not a whole PyTorch zip file; was its download cut short? ({reason})") from None
 
 
-def _load_safetensors(path: Path) -> dict[str, Any]:
+def load_safetensors(path: Path) -> dict[str, Any]:
     import_extra("torch")
     try:
         return import_extra("safetensors.torch").load_file(path)
@@ -65,11 +65,15 @@ def require_floating(tensor: Any, name: str) -> None:
         raise InputError(f"{name} is not a floating-point tensor")
 
 
-def unwrapped(state: Mapping[Any, StoredTensor], source: object) -> StateDict:
-    """Without what wrapper modules add to the keys."""
+def plain_key(key: object) -> str:
+    """Without what wrapper modules add."""
+    return _WRAPPERS.sub("", str(key))
+
+
+def unwrapped(state: Mapping[Any, Value], source: object) -> dict[str, Value]:
     tensors = {}
     for key, tensor in state.items():
-        name = _WRAPPERS.sub("", str(key))
+        name = plain_key(key)
         if name in tensors:
             raise InputError(f"{source}: {name} occurs twice, with different prefixes")
         tensors[name] = tensor
@@ -85,13 +89,15 @@ def without_prefix(state: StateDict, prefix: str) -> StateDict:
 
 def on_disk(state: StateDict, folder: Path) -> dict[str, np.ndarray]:
     """The values, mapped from a scratch file. The writers need all at once, which would double a model's memory."""
+    places = {}
     with tempfile.TemporaryFile(dir=folder) as file:
-        for tensor in state.values():
-            file.write(tensor.read().data)
+        for key, tensor in state.items():
+            array = tensor.read()
+            places[key] = {"shape": array.shape, "dtype": array.dtype, "offset": file.tell()}
+            file.writelines([array.data, bytes(-array.nbytes % 8)])
         file.flush()
-        values = np.memmap(file, np.float32, "c")
-    parts = np.split(values, np.cumsum([math.prod(tensor.shape) for tensor in state.values()])[:-1])
-    return {key: part.reshape(state[key].shape) for key, part in zip(state, parts, strict=True)}
+        values = np.memmap(file, mode="c") if places else None
+    return {key: np.ndarray(buffer=values, **place) for key, place in places.items()}  # type: ignore[arg-type]
 
 
 def write_state_dict(path: Path, arrays: dict[str, np.ndarray], nested_under: tuple[str, ...] = ()) -> None:
@@ -123,7 +129,7 @@ class _MappedFile:
 
     def _open(self) -> None:
         state = (
-            _load_safetensors(self.path) if self.path.suffix == ".safetensors" else load_tensors(self.path, self.path)
+            load_safetensors(self.path) if self.path.suffix == ".safetensors" else load_tensors(self.path, self.path)
         )
         for key in self.nested_under:
             state = state.get(key, state) if isinstance(state, dict) else state
