@@ -18,7 +18,7 @@ Inputs = tuple[torch.Tensor, ...]
 #: Of the norm of the result. Rounding in float32 gives about 1e-6.
 TOLERANCE = 1e-4
 _NEGLIGIBLE = 1e-4
-_WRAP = "A module with another signature is wrapped in a few lines: see 'Your PyTorch model' in the manual"
+_WRAP = "A module with another signature is wrapped in a few lines, as docs/pytorch.md shows"
 
 
 def require_convention(module: nn.Module, inputs: Inputs, channels: int, described: str) -> None:

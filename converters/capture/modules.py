@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from jaxretro._util.errors import InputError
 
+_HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_DOUBLES = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
 
 def plain_copy(module: nn.Module) -> nn.Module:
     """On the CPU, in float32 and `eval()`, without the wrappers of `torch.compile` and `DataParallel` at any depth."""
@@ -21,12 +24,17 @@ def plain_copy(module: nn.Module) -> nn.Module:
         raise InputError(f"expected a torch.nn.Module, and got a {type(module).__name__}{hint}")
     # What `deepcopy` finds here it takes as copied, so nothing is duplicated on a GPU, and tied weights stay tied.
     copies: dict[int, Any] = {}
+    # In a float32 module, whatever is in float64 was put there on purpose.
+    has_float32 = any(each.dtype == torch.float32 for each in module.parameters())
+    dtypes = _HALVES if has_float32 else _HALVES | _DOUBLES
     for path, layer in module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             raise InputError(f"{path or 'the module'} is TorchScript, which takes no hooks; give the Python module")
         for value in tree_leaves(vars(layer)):
             if isinstance(value, torch.Tensor) and id(value) not in copies:
-                copies[id(value)] = _on_cpu(value, path or "the module")
+                copies[id(value)] = _on_cpu(value, dtypes.get(value.dtype), path or "the module")
+            elif isinstance(value, torch.dtype):
+                copies[id(value)] = dtypes.get(value, value)
             elif isinstance(value, torch.device):
                 copies[id(value)] = torch.device("cpu")
     try:
@@ -46,12 +54,11 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return _unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
-def _on_cpu(tensor: torch.Tensor, owner: str) -> torch.Tensor:
+def _on_cpu(tensor: torch.Tensor, dtype: torch.dtype | None, owner: str) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise InputError(
             f"{owner} has weights without values, as on the meta device or in a lazy layer; load them first"
         )
-    dtype = torch.complex64 if tensor.is_complex() else torch.float32 if tensor.is_floating_point() else tensor.dtype
     values = tensor.detach().to("cpu", dtype, copy=True)
     values = values.contiguous() if values.layout == torch.strided else values
     return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values

@@ -1,5 +1,7 @@
 """Each operation against PyTorch, in value and gradient. A group of cases shares one export and one compilation."""
 
+# ruff: noqa: B008  (each case binds its random arguments as defaults)
+
 import itertools
 import math
 import os
@@ -22,6 +24,7 @@ from jaxretro.converters.capture.program import export
 from jaxretro.converters.capture.translation import translate
 from jaxretro.core.weights import with_arrays
 
+ACTIVATIONS = "relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardswish logsigmoid"
 SEED = int(os.environ.get("TEST_SEED", 0))
 
 
@@ -38,7 +41,7 @@ def entrywise(rng):
         yield name, lambda x, f=getattr(torch, name): f(x * x + 1.5), shape
     for name in ("asin", "acos", "atanh", "tan"):
         yield name, lambda x, f=getattr(torch, name): f(x.tanh() / 2), shape
-    for name in ["relu", "relu6", "gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "softplus", "softsign", "hardswish", "logsigmoid"]:
+    for name in ACTIVATIONS.split():
         yield name, lambda x, f=getattr(F, name): f(3 * x), shape
     for name in ("mul", "div", "atan2", "maximum", "minimum", "remainder", "fmod"):
         yield name, getattr(torch, name), shape, [shape[1], 1]
