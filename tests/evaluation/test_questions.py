@@ -89,7 +89,9 @@ def test_a_perfect_ensemble_is_calibrated(known):
     bounds = central_interval(np.random.default_rng(0).normal(size=(16, 10_000)))
     np.testing.assert_allclose(width / deviation, np.diff(bounds, axis=0).mean(), rtol=0.03)
     lead, low, high = evaluation.horizon("perfect")
-    assert low <= 1 + np.argmax(deviation >= 0.95) <= high <= low + 2
+    ends = 1 + np.argmax(deviation >= 0.95)
+    assert low <= ends <= high
+    assert abs(lead - ends) <= 1
     assert f"skill over climatology ends at lead {lead:.0f}" in " ".join(verdict.findings)
     table = evaluation.reliability("perfect", "u > 0").sel(probability=slice(0.3, 0.7))
     np.testing.assert_allclose(table["frequency"], table["probability"], atol=0.08)
