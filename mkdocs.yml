@@ -11,6 +11,7 @@ nav:
       - pytorch_tutorial.md
       - method.md
   - Models:
+      - pytorch.md
       - converting.md
       - walrus.md
       - lola.md
