@@ -25,6 +25,7 @@ def export(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> ExportedProgr
         program = torch.export.export(module, tuple(each.clone() for each in inputs), strict=False)
     if problems := dict.fromkeys(_traps(program)):
         raise InputError(f"the module cannot be imported: {'; '.join(problems)}")
+    _detach_where_gradients_are_off(program.graph_module)
     return program
 
 
@@ -58,6 +59,21 @@ def named_arguments(node: Any) -> dict[str, Any]:
 def _operations(program: ExportedProgram) -> Iterable[Any]:
     graphs = (each.graph for each in program.graph_module.modules() if isinstance(each, fx.GraphModule))
     return (node for graph in graphs for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+
+
+def _detach_where_gradients_are_off(root: fx.GraphModule) -> None:
+    """Decomposing would forget that a part ran under `torch.no_grad()`."""
+    for node in root.graph.nodes:
+        if getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
+            part: Any = root.get_submodule(node.args[1].target)
+            output = part.graph.output_node()
+            for result in output.all_input_nodes:
+                if isinstance(result.meta.get("val"), torch.Tensor):
+                    with part.graph.inserting_before(output):
+                        detached = part.graph.call_function(torch.ops.aten.detach.default, (result,))
+                    detached.meta = dict(result.meta)
+                    output.replace_input_with(result, detached)
+            part.recompile()
 
 
 def _traps(program: ExportedProgram) -> Iterator[str]:

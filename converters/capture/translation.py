@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from jaxretro._util.errors import InputError, listing
 from jaxretro.backbones.imported.graph import Type
 from jaxretro.converters.capture.builder import Unsupported, Value, cast, dtype_of, reshape, stored
+from jaxretro.converters.capture.index_rules import INDEX_RULES, as_strided
 from jaxretro.converters.capture.layer_rules import LAYER_RULES
 from jaxretro.converters.capture.program import decomposed, named_arguments, owner
 from jaxretro.converters.capture.rules import RULES
@@ -52,7 +53,7 @@ def translate(program: ExportedProgram, module: nn.Module, extra: Mapping[str, C
     for name in (*LAYER_RULES, *_KEPT_WHOLE):
         if (op := operator.attrgetter(name)(torch.ops.aten)) in table:
             table.pop(op)
-    rules = RULES | LAYER_RULES | dict(extra)
+    rules = RULES | INDEX_RULES | LAYER_RULES | dict(extra)
     for _ in range(_ROUNDS):
         translation, missing = _translate(decomposed(program, table), module, rules)
         if not missing:
@@ -81,7 +82,8 @@ def _translate(
             values[node] = walk.result(node)
         except Unsupported as error:
             source = node.meta.get("original_aten") if "prims" in str(node.target) else None
-            name = getattr(source or node.target, "__name__", "").partition(".")[0]
+            source = node.args[0].target if node.target is operator.getitem else source or node.target
+            name = source.__name__.partition(".")[0].replace("_local_scalar_dense", "item")
             missing.append(_Missing(node.target, f"{name} {error}".strip(), owner(node)))
         if values.get(node) is None:
             values[node] = walk.stand_in(node.meta.get("val"))
@@ -130,7 +132,7 @@ class _Walk:
         if any(each is None for each in given):
             return None
         if node.target is operator.getitem and node.args[1] >= len(given[0]):
-            raise Unsupported(f"of the indices from {node.args[0].target.overloadpacket.__name__}")
+            raise Unsupported("for its indices")
         arguments, keywords = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         if name.partition(".")[0] in _ONLY_THE_SHAPE:
             like = torch.zeros((), dtype=node.args[0].meta["val"].dtype).expand(given[0].shape)
@@ -157,6 +159,8 @@ class _Walk:
         if rule is None:
             raise Unsupported
         arguments = [each for name, each in named_arguments(node).items() if name not in _TYPE_AND_PLACE]
+        if rule is as_strided:
+            arguments.insert(0, node.all_input_nodes[0].meta["val"])
         try:
             result = rule(*_plain(fx.map_arg(arguments, self.values.__getitem__)))
             self._learn_sizes(node, result)

@@ -69,6 +69,8 @@ def reductions(rng):
     yield "sorting", lambda x: x.sort(1)[0][:, :2] + x.topk(2, 1)[0], sizes(rng, 3)
     yield "std_mean", lambda x: torch.stack(torch.std_mean(x, 1) + torch.var_mean(x, 1)), sizes(rng, 3)
     yield "norms", lambda x: x.norm(1, 0) + x.norm(3, 0) + x.norm(math.inf, 0), sizes(rng, 2)
+    yield "distances", lambda x, y: torch.cdist(x, y) + torch.hypot(x[..., :1], y[..., 0].exp2()), [3, 2], [4, 2]
+    yield "without a gradient", lambda x: x / torch.no_grad()(torch.std)(x), sizes(rng, 2)
     yield "normalize zeros", lambda x: F.normalize(x * torch.arange(3.0), dim=0, eps=0.1), [4, 3]
 
 
@@ -99,6 +101,7 @@ def moves(rng):
     yield "scatter", lambda x, y: x.scatter_add(1, index.abs(), y).scatter(0, index[:1], 1.5), shape[:2], [2, 2]
     yield "index_add", lambda x, y: x.index_add(0, index[:, 1].abs(), y), [3, 2], [2, 2]
     yield "unfold", lambda x: x.unfold(1, 2, 2).sum() * x.diagonal(1, 0, 2).tril(), shape
+    yield "as_strided", lambda x: x.contiguous().mT.as_strided((2, 3), (1, 2), 1), [3, 4]
     yield "im2col", lambda x: F.fold(F.unfold(x, 3, padding=1, stride=2).sin(), (5, 4), 3, 1, 1, 2), [1, 2, 5, 4]
     yield "shuffles", lambda x: F.pixel_unshuffle(F.channel_shuffle(F.pixel_shuffle(x, 2), 2), 3), [1, 16, 3, 3]
     for axes in (1, 2, 3):
