@@ -14,7 +14,6 @@ import json
 import math
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -99,7 +98,7 @@ class Ensemble(nn.Module):
         noise = torch.randn(shape, device=like.device) if noise is None else _tensor(noise)
         if noise.shape != shape:
             raise ValueError(f"noise must be (batch, noise), here {shape}; got {tuple(noise.shape)}")
-        embedding, calls = self.embedding(noise.to(like)), Counter[int]()
+        embedding, calls = self.embedding(noise.to(like)), dict.fromkeys(range(len(self.description["sites"])), 0)
         _running.call = {name: head(embedding) for name, head in self.heads.items()}, calls
         try:
             result = self.network(*args, **kwargs)
@@ -124,7 +123,7 @@ class Ensemble(nn.Module):
         """A forecast `(member, step, *space, channel)` in physical units, calibrated if the simulator was.
 
         Args:
-            history: `(time, *space, channel)`, oldest first, with the channels of `names`. NaN marks solid cells.
+            history: the data's frames `(time, *space, channel)`, with the channels of `names`. NaN marks solid cells.
             steps: how many to take.
             members: by default 16; or as many as `noise` has; or one, for a deterministic model.
             constants: `(*space, constant)`, if the network takes any.
@@ -132,22 +131,23 @@ class Ensemble(nn.Module):
             noise: `(step, member, noise_features)`. By default it is drawn, as `torch.manual_seed` decides.
         """
         fields, like = self._fields, self._like
-        members = (
-            (len(noise[0]) if noise is not None else 16 if self.noise_features else 1) if members is None else members
-        )
+        if members is None:
+            members = len(noise[0]) if noise is not None else 16 if self.noise_features else 1
+        if members > 1 and not self.noise_features:
+            raise ValueError("this model is deterministic, so it has one member")
         if min(steps, members) < 1 or (noise is not None and len(noise) != steps):
             raise ValueError("a forecast needs at least one step and one member, and any noise for each of its steps")
-        history, length = _tensor(history).to(like.device), fields["history"]
-        if history.shape[1:] != (*fields["grid"], len(self.names)) or len(history) < length:
-            wanted = f"{length} or more frames of shape {(*fields['grid'], len(self.names))}"
-            raise ValueError(f"history must be {wanted}, with {', '.join(self.names)} last; got {tuple(history.shape)}")
-        solid = history[-length:].isnan().all(dim=0).all(dim=-1, keepdim=True)
-        state = _normalised(history[-length:], fields["channels"], solid).expand(members, *[-1] * history.ndim)
+        shape, span = (*fields["grid"], len(self.names)), (fields["history"] - 1) * fields["time_stride"] + 1
+        if tuple(history.shape[1:]) != shape or len(history) < span:
+            wanted = f"{span} or more frames of shape {shape}, with {', '.join(self.names)} last"
+            raise ValueError(f"history must be {wanted}; got {tuple(history.shape)}")
+        history = _tensor(history[-span :: fields["time_stride"]]).to(like.device)
+        solid = history.isnan().all(dim=0).all(dim=-1, keepdim=True)
+        state = _normalised(history, fields["channels"], solid).expand(members, *history.shape)
         fixed, others = self._conditions(constants, scalars or {}, solid, members, like)
         keywords = {key: like.new_full((members,), value) for key, value in fields["keywords"].items()}
-        mean, std = (
-            state.new_tensor([c[key] / c["std"] for c in fields["channels"]]) for key in ("delta_mean", "delta_std")
-        )
+        changes = [[each["delta_mean"] / each["std"], each["delta_std"] / each["std"]] for each in fields["channels"]]
+        mean, std = state.new_tensor(changes).T
         forecast = state.new_empty(members, steps, *state.shape[2:])
         for step in range(steps):
             x = torch.cat([*state.unbind(1), *fixed], dim=-1).movedim(-1, 1).contiguous().to(like)
@@ -215,9 +215,8 @@ class Ensemble(nn.Module):
     def _spread(self, step: int, members: Tensor) -> Tensor:
         """The fitted factor, less the part that came from the size of the ensembles that it was fitted on."""
         table, fitted, count = *map(self.description["calibration"].get, ("spread", "members")), len(members)
-        lasting = (
-            torch.tensor(table[min(step, len(table) - 1)], dtype=torch.float64) ** 2 * (1 + 1 / fitted) - 1 / fitted
-        )
+        factor = torch.tensor(table[min(step, len(table) - 1)], dtype=torch.float64)
+        lasting = factor**2 * (1 + 1 / fitted) - 1 / fitted
         lasting = lasting if count == fitted else lasting.clamp(min=0)
         return ((lasting + 1 / count).clamp(min=0) / (1 + 1 / count)).sqrt().to(members)
 
@@ -232,13 +231,8 @@ class Ensemble(nn.Module):
                 if key in ours and ours[key].shape != tensor.shape
             ],
         }
-        found = [
-            f"{kind}: {', '.join(key.removeprefix('network.') for key in keys[:4])}"
-            for kind, keys in faults.items()
-            if keys
-        ]
-        if found:
-            raise self._wrong_module("; ".join(found))
+        if found := [f"{kind}: {', '.join(keys[:4])}" for kind, keys in faults.items() if keys]:
+            raise self._wrong_module("; ".join(found).replace(" network.", " "))
         for key, tensor in weights.items():
             ours[key].copy_(tensor)
 
@@ -247,18 +241,17 @@ class Ensemble(nn.Module):
         for index, site in enumerate(self.description["sites"]):
             if site["path"] not in modules:
                 raise self._wrong_module(f"it has no {site['path']}, where noise enters")
-            module = modules[site["path"]]
-            register = (
-                module.register_forward_pre_hook if site["form"].startswith("input") else module.register_forward_hook
-            )
-            register(partial(_hook, index, site))
+            module, hook = modules[site["path"]], partial(_hook, index, site)
+            if site["form"].startswith("input"):
+                module.register_forward_pre_hook(hook)
+            else:
+                module.register_forward_hook(hook)
 
     def check(self, shapes: list[list[int]], result: list[float]) -> None:
         """Weights of the right shapes also fit a module with another activation or padding."""
+        noise = probe([shapes[0][0], self.noise_features]) if self.noise_features else None
         try:
-            y = self(
-                *map(probe, shapes), noise=probe([shapes[0][0], self.noise_features]) if self.noise_features else None
-            )
+            y = self(*map(probe, shapes), noise=noise)
             found, wanted = y.flatten()[sampled(y.numel())], torch.tensor(result)
         except Exception as error:  # the module's own code can raise anything
             raise self._wrong_module(f"on an input of shape {tuple(shapes[0])}, {error}") from error

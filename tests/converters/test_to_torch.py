@@ -138,12 +138,20 @@ def test_solid_cells_are_jaxs(sim, ensemble):
     assert relative_error(theirs[:, :, ~solid], ours[:, :, ~solid]) < 1e-5
 
 
+def test_a_history_is_taken_at_the_time_stride(sim):
+    sim, noise = sim.with_binding(dataclasses.replace(BINDING, time_stride=2)), seeded("noise", 3, 5, 4)
+    strided = forecast_of(to_torch(sim, Awkward()), noise=noise)
+    assert relative_error(strided.numpy(), jaxretro.rollout(sim, trajectory(), 3, noise=noise)) < 1e-5
+
+
 def test_a_deterministic_model_has_one_member_and_takes_no_noise():
     sim = trained(imported())
     ensemble = to_torch(sim, Awkward())
     assert relative_error(forecast_of(ensemble).numpy(), jaxretro.rollout(sim, trajectory(), 3)) < 1e-5
     with pytest.raises(ValueError, match="deterministic"):
         ensemble(X, SCALARS, noise=NOISE)
+    with pytest.raises(ValueError, match="one member"):
+        forecast_of(ensemble, members=2)
 
 
 def test_the_module_and_the_generator_are_left_as_they_were(sim):
