@@ -11,6 +11,7 @@ nav:
       - pytorch_tutorial.md
       - method.md
   - Models:
+      - pytorch.md
       - converting.md
       - walrus.md
       - lola.md
@@ -24,6 +25,7 @@ nav:
       - forecasting.md
       - calibration.md
       - evaluation.md
+      - scores.md
       - memory.md
       - scale.md
       - clusters.md
