@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.scales import standardising_binding, training_statistics
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
+from jaxretro.data.dataset import find_splits, open_data
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ def convert_baseline(source: Source, data: Data | None = None, predicts: Any = "
     if data is None:
         raise InputError("a baseline of The Well keeps no fields or scales; name its dataset with --data or data=")
     weights, arguments = find_weights(source.path), parse(_Arguments, source.values, source.config, extra="forbid")
-    name, train = _model_of(read_tensors(weights), weights), training_data(data)
+    name, train = _model_of(read_tensors(weights), weights), _with_scales(data)
     binding = options.pop("binding", None) or _well_binding(train)
     history = _history(arguments, binding, train[0])
     given = {key: value for key, value in vars(arguments).items() if value is not None}
@@ -121,6 +123,18 @@ def _model_of(tensors: Mapping[str, Any], path: Path) -> str:
     if "in_proj.weight" in tensors and any(key.startswith("neck.blocks.") for key in tensors):
         return "UNetConvNext"
     raise InputError(f"{path} holds none of The Well's {listing(MODELS)}; name the code of any other with --model")
+
+
+def _with_scales(data: Data) -> Sequence[Trajectory]:
+    """The scales are in the dataset's `stats.yaml`, so whichever split was downloaded serves."""
+    if not isinstance(data, str | os.PathLike):
+        return data
+    opened = open_data(data, next(iter(find_splits(Path(data))), None))
+    if opened.origin.statistics_file:
+        return opened
+    train = training_data(data)
+    log.warning("%s has no stats.yaml, by which The Well scales its fields. Those of its train split stand in", data)
+    return train
 
 
 def _well_binding(train: Sequence[Trajectory]) -> Binding:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -214,8 +215,12 @@ def baseline(folder, **changes):
     return module
 
 
-def test_a_baseline_forecasts_as_the_wells_own_pipeline(well, tmp_path):
-    module, sim = baseline(tmp_path), convert(tmp_path, data=well)
+def test_a_baseline_forecasts_as_the_wells_own_pipeline(well, tmp_path, monkeypatch):
+    module, downloaded = baseline(tmp_path / "c0ffee"), shutil.copytree(well, tmp_path / "flow")
+    (downloaded / "data/train").rename(downloaded / "data/test")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "c0ffee")
+    sim = convert("polymathic-ai/UNetClassic-flow", data=downloaded)
+    assert sim.hub_commit == "polymathic-ai/UNetClassic-flow@c0ffee"
     theirs = WellDataset(
         str(well),
         n_steps_input=4,
