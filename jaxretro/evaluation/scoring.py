@@ -223,6 +223,7 @@ def _launch(
         of_rows, shots = {}, {}
         for name, parts in forecasts.items():
             chunk, bounds = next(parts)
+            chunk = jax.device_put(chunk, chunk.sharding)  # as a rollout's is, so that one program measures both
             of_rows[name] = measures.measure_forecast(chunk, truth, tie_breaks, weights, bounds, questions)
             if around:
                 values = quantities(chunk, around), of_truth.quantities
