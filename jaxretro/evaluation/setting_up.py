@@ -87,7 +87,8 @@ def set_up(
     samplers = choose_rows(sims, histories, members, baseline, amplitude, sampled)
     samplers = {name: row for name, row in samplers.items() if only in (None, name)}
     check_names(models, samplers, baseline)
-    example = plan.binding.regrid(data[plan.cases[0].trajectory][: plan.start + plan.stride])
+    tried = next((case for case in plan.cases if data[case.trajectory].has_solid), plan.cases[0])
+    example = plan.binding.regrid(data[tried.trajectory][: tried.start + plan.stride])
     functions = Quantities({} if quantities is None else quantities, plan.binding.names, example)
     questions = ask(thresholds, plan.binding.names, functions.names, data)
 

@@ -98,7 +98,8 @@ class Tally:
         for row, (name, members) in enumerate(self.members.items()):
             forecast = forecasts[name]
             with np.errstate(all="ignore"):  # diverged members and uniform fields are dealt with by name
-                scores = self._statistics(forecast) | self._scores(forecast, truth, members) | _answers(forecast)
+                scores = self._statistics(forecast) | self._scores(forecast, truth, members)
+                scores |= _answers(forecast, truth)
             self._write((row, *place), scores)
 
     def of(self, index: int) -> dict[str, np.ndarray]:
@@ -164,13 +165,14 @@ class Tally:
             self.arrays[name][place][tuple(map(slice, np.shape(array)))] = array
 
 
-def _answers(forecast: ForecastMeasures) -> dict[str, ArrayLike]:
+def _answers(forecast: ForecastMeasures, truth: TruthMeasures) -> dict[str, ArrayLike]:
     """On the user's quantities and thresholds."""
     answers: dict[str, ArrayLike] = {}
     if quantities := forecast.quantities:
         answers["quantity_members"] = quantities.members
         answers["quantity_mean"] = _or_infinity(np.mean(quantities.members, axis=-1, dtype=float))
-        answers["quantity_crps"] = _or_infinity(quantities.crps)
+        defined = np.isfinite(np.asarray(truth.quantities))  # or the forecast would be blamed
+        answers["quantity_crps"] = np.where(defined, _or_infinity(quantities.crps), np.nan)
         answers["quantity_low"], answers["quantity_high"] = np.moveaxis(np.asarray(quantities.bounds), -1, 0)
     if counted := [each for each in (forecast.outcomes, quantities and quantities.outcomes) if each]:
         outcomes = Outcomes(*(np.concatenate(counts, axis=1, dtype=float) for counts in zip(*counted, strict=True)))

@@ -138,6 +138,8 @@ def _doubts(evaluation: Evaluation) -> list[str]:
         )
     elif count < _ENOUGH_TRAJECTORIES:
         doubts.append(f"With only {count} {samples} the intervals are wide, so a small difference goes unseen.")
+    if method.get("precision", "none") != "none" and min(map(evaluation.members, evaluation.simulators)) > 1:
+        doubts.append("No free ensemble is among the rivals: for those, give a deterministic checkpoint too.")
     if method["climate"] == "scored":
         doubts.append("Climatology draws from the trajectories that are scored, which flatters it.")
     if (chosen_on := method.get("perturbation_chosen_on")) == "untuned":

@@ -288,7 +288,9 @@ def test_a_damaged_graph_is_refused_and_nothing_in_it_runs(saved, tmp_path, caps
 
 def test_the_manuals_wrapper():
     page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
-    (wrapper,) = (code for code in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE) if "class" in code)
+    (wrapper,) = (
+        code for code in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE) if "class" in code
+    )
 
     class Theirs(nn.Linear):
         def forward(self, frames, reynolds):

@@ -38,7 +38,9 @@ class ConvNext(nn.Module):
         super().__init__()
         self.project = nn.Conv2d(inputs, width, 1)
         self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.project(x)

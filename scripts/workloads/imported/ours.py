@@ -20,7 +20,9 @@ def step(job: Job) -> Work:
 
 def rollout(job: Job) -> Work:
     sim, history = simulator(job), in_jax.trajectory(shared.history(job))
-    return in_jax.counted(lambda: jaxretro.rollout(sim, history, job.sizes.rollout_frames, members=job.workload.members))
+    return in_jax.counted(
+        lambda: jaxretro.rollout(sim, history, job.sizes.rollout_frames, members=job.workload.members)
+    )
 
 
 def simulator(job: Job) -> jaxretro.Simulator:
