@@ -11,6 +11,18 @@ Side = Annotated[PositiveInt, Field(le=4096)]
 
 
 @settings
+class Absent:
+    """An input that the data lacks, such as the density of an incompressible flow. It starts as `value` everywhere.
+
+    Unless it is `held` there, the network's own output for it is the next step's input.
+    """
+
+    place: NonNegativeInt
+    value: float
+    held: bool = False
+
+
+@settings
 class PoseidonConfig:
     """By default Poseidon-L. See `docs/poseidon.md` for the meaning of each setting."""
 
@@ -36,6 +48,7 @@ class PoseidonConfig:
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
     trainer: Conventions | None = None
     order: tuple[str, ...] = ()
+    absent: tuple[Absent, ...] = ()
 
     def __post_init__(self) -> None:
         if not len(self.depths) == len(self.heads) == len(self.skips):
@@ -47,6 +60,9 @@ class PoseidonConfig:
             raise ValueError(f"the image size must be a multiple of {cell}, and at least {2 * cell}; got {self.size}")
         if self.order and not len(self.order) == len(set(self.order)) == self.inputs:
             raise ValueError(f"the channels must be {self.inputs} different names; got {', '.join(self.order)}")
+        places = [each.place for each in self.absent]
+        if places != sorted(set(places) & set(range(self.outputs))):
+            raise ValueError("the places of absent channels must rise, and be among the outputs")
         if self.residual and self.outputs > self.inputs:
             raise ValueError("a residual output needs at least as many inputs as outputs")
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange, repeat
 from flax import nnx
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Float, Key, PyTree
 
 from jaxretro._util.errors import InputError, by, listing
+from jaxretro.backbones.poseidon.absent import following_values, inserted, removed, uniform_values
 from jaxretro.backbones.poseidon.config import PoseidonConfig
 from jaxretro.backbones.poseidon.network import Network, Recovery, Tables
 from jaxretro.backbones.walrus.config import Conventions
@@ -31,7 +32,6 @@ from jaxretro.layers.linear import uniform
 
 log = logging.getLogger(__name__)
 
-History = Float[Array, "member frame x y channel"]
 
 # Outside Walrus's trainer, all scales are the binding's.
 _STANDARDISED = Conventions(history=1, normalisation="dataset", masked=False)
@@ -67,6 +67,10 @@ class Poseidon(Simulator):
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Poseidon":
         if not self.binding.channels:
             return self._bound(data, training=True)
+        if not all(each.held for each in self.config.absent):  # no loss trains their outputs, so they would drift
+            sim, held = copied(self), tuple(dataclasses.replace(each, held=True) for each in self.config.absent)
+            sim.config = sim.network.config = dataclasses.replace(self.config, absent=held)
+            return sim
         if data[0].names is None or not self.binding.by_position:
             return self
         sim, rngs = copied(self), nnx.Rngs(key)
@@ -90,6 +94,8 @@ class Poseidon(Simulator):
         return sim.with_precision(self.precision)
 
     def reconfigure(self, config: PoseidonConfig) -> PoseidonConfig:
+        if [each.place for each in config.absent] != [each.place for each in self.config.absent]:
+            raise InputError("the channels that this Poseidon's data lacks follow from its binding, and cannot change")
         if config.trainer != self.config.trainer and (self.binding.channels or config.trainer is None):
             raise InputError("this Poseidon's fields and scales follow from its trainer setting, which cannot change")
         return config
@@ -117,19 +123,24 @@ class Poseidon(Simulator):
         fixed = config.inputs > config.outputs and len(trajectory)
         return trajectory[-1:].fields[0, ..., config.outputs :] if fixed else None
 
-    def encode(self, history: Observation) -> tuple[Context, Float[Array, "frame x y channel"]]:
+    def encode(self, history: Observation) -> tuple[Context, PyTree]:
+        """The state is the last frames; and where the data lacks channels, a pair of those and their values."""
         constants = None if history.conditions is None else history.conditions[None]
-        return self._context(constants), self.binding.normalise(history.fields[-self.history_length :])
+        frames, absent = self.binding.normalise(history.fields[-self.history_length :]), self.config.absent
+        return self._context(constants), (frames, uniform_values(absent, frames.shape[1:-1])) if absent else frames
 
     def advance(
-        self, context: Context, state: History, noise: Float[Array, "member noise"] | None
-    ) -> tuple[History, Float[Array, "member 1 x y channel"]]:
-        scales, last = self._scales(state[None]), state[None, :, -1:]
+        self, context: Context, state: PyTree, noise: Float[Array, "member noise"] | None
+    ) -> tuple[PyTree, Float[Array, "member 1 x y channel"]]:
+        absent = self.config.absent
+        history, values = state if absent else (state, None)
+        scales, last = self._scales(history[None]), history[None, :, -1:]
         inputs = with_constants(scales.normalise(last), context.constants)[0, :, 0]
-        outputs = self.network(inputs, context.tables, self.embed_noise(noise))
-        frame = scales.following(last, outputs[None, :, None, ..., : len(self.names)])
+        outputs = self.network(inserted(absent, inputs, values), context.tables, self.embed_noise(noise))
+        frame = scales.following(last, removed(absent, outputs)[None, :, None, ..., : len(self.names)])
         frame = cleared(context.solid, frame, self.binding.normalised_zero(frame.ndim))[0]
-        return jnp.concatenate([state[:, 1:], frame], axis=1), frame
+        history = jnp.concatenate([history[:, 1:], frame], axis=1)
+        return (history, following_values(absent, outputs)) if absent else history, frame
 
     def predict(
         self,
@@ -141,7 +152,7 @@ class Poseidon(Simulator):
         context, frames = self._context(window.conditions), self.binding.normalise(window.fields)[:, None]
         scales, last = self._scales(frames[:, :, :-1]), frames[:, :, -2:-1]
         members = 1 if noise is None else noise.shape[1]
-        inputs = with_constants(scales.normalise(last), context.constants)
+        inputs = inserted(self.config.absent, with_constants(scales.normalise(last), context.constants))
         outputs = self.network(
             repeat(inputs, "batch 1 1 ... -> (member batch) ...", member=members),
             context.tables,
@@ -149,13 +160,15 @@ class Poseidon(Simulator):
             member_keys(keys, members).ravel() if training else None,
         )
         forecast = rearrange(
-            outputs[..., : len(self.names)], "(member batch) ... -> batch member 1 ...", member=members
+            removed(self.config.absent, outputs)[..., : len(self.names)],
+            "(member batch) ... -> batch member 1 ...",
+            member=members,
         )
         target = cleared(context.solid, scales.target(last, frames[:, :, -1:]))[:, 0]
         return Prediction(cleared(context.solid, forecast).swapaxes(0, 1), target, jnp.ones([1] * target.ndim))
 
-    def loss_units(self, context: Context, state: Array) -> tuple[Float[Array, "1 #x #y #channel"], float]:
-        history = state[None, None]
+    def loss_units(self, context: Context, state: PyTree) -> tuple[Float[Array, "1 #x #y #channel"], float]:
+        history = (state[0] if self.config.absent else state)[None, None]
         return cleared(context.solid, jnp.ones([1] * history.ndim) / self._scales(history).outputs)[0, 0], 1.0
 
     def _bound(self, data: Sequence[Trajectory], training: bool) -> "Poseidon":
@@ -188,7 +201,7 @@ class Poseidon(Simulator):
 
 def require_channels(config: PoseidonConfig, binding: Binding, source: str) -> None:
     """A network may also give outputs for its constant inputs, which are dropped."""
-    varying, constant = len(binding.channels), len(binding.constants)
+    varying, constant = len(binding.channels) + len(config.absent), len(binding.constants)
     if varying + constant != config.inputs or config.outputs not in (varying, config.inputs) or not varying:
         raise InputError(
             f"this Poseidon takes {config.inputs} channels and gives {config.outputs}, but {source} has {varying} to "
