@@ -7,12 +7,13 @@ from typing import Any
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import shipped
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.data.dataset import Dataset
+from jaxretro.data.dataset import Dataset, open_preferring
 from jaxretro.data.reading.layout import combined
 
 
-def as_upstream(data: Dataset, inputs: int, lead_time: float | None) -> tuple[dict[str, Any], Binding]:
-    """The settings and the binding. By default a step is one frame."""
+def as_upstream(source: Any, inputs: int, lead_time: float | None) -> tuple[dict[str, Any], Binding]:
+    """The settings and the binding. By default a step is one frame. `source` is a dataset or its path."""
+    data = source if isinstance(source, Dataset) else open_preferring(source, None, "train")
     family, _, name = data.layout.partition("/")
     table = shipped("pdegym")
     row = next((row for key, row in table.items() if family == "pdegym" and fnmatchcase(name, key)), None)

@@ -11,6 +11,7 @@ from jaxretro._util.settings import parse
 from jaxretro.backbones.poseidon import Poseidon, PoseidonConfig
 from jaxretro.backbones.poseidon.simulator import raw_binding, require_channels
 from jaxretro.converters.converting import Converter
+from jaxretro.converters.pdegym import as_upstream
 from jaxretro.converters.poseidon_config import scot_settings, wrapped_settings
 from jaxretro.converters.poseidon_keys import poseidon_rows
 from jaxretro.converters.record import restored
@@ -43,11 +44,14 @@ def _convert_scot(
     binding: Binding | None = None,
     predicts: str | None = None,
 ) -> Poseidon:
-    if channels is not None or data is not None:
+    settings, as_loaded = scot_settings(source.values, source.config), dict[str, Any]()
+    if data is not None and channels is None and binding is None:
+        as_loaded, binding = as_upstream(data, parse(PoseidonConfig, settings, source.config).inputs, lead_time)
+    elif channels is not None or data is not None:
         if channels is None or data is None or binding is not None:
             raise InputError("give --channels together with --data, or else --binding")
         binding = _standardised(channels, data)
-    model, recorded = restored(source, scot_settings(source.values, source.config), None, lead_time=lead_time)
+    model, recorded = restored(source, settings, None, **{"lead_time": lead_time} | as_loaded)
     if predicts is not None:
         if predicts not in _OUTPUTS:
             raise InputError(f"predicts must be {' or '.join(_OUTPUTS)}; got {predicts!r}")
