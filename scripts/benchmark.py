@@ -94,7 +94,8 @@ def main() -> int:
     family = family_module(arguments.family)
     if arguments.upstream and not (arguments.upstream / family.MARKER).is_file():
         parser.error(f"{arguments.upstream} is not a copy of {family.UPSTREAM}")
-    if not arguments.upstream and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM)):
+    needs_copy = not all(word.startswith(("layout", "tenfold")) for word in arguments.only or [""])
+    if needs_copy and not arguments.upstream and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM)):
         parser.error("upstream's variants need --upstream")
 
     gpu, machine = isolated("spawn", math.inf, device)

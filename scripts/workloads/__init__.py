@@ -57,7 +57,7 @@ class Workload(NamedTuple):
 
     @property
     def function(self) -> str:
-        return re.sub(r"_\d+$", "", self.name)
+        return re.sub(r"_\d+$", "", re.sub(r"^(layout|tenfold)_.*", "layout_loader", self.name))
 
     @property
     def is_command(self) -> bool:

@@ -9,6 +9,7 @@ from jaxretro.core.trajectory import Boundary
 from jaxretro.data.writer import write_well_file
 from workloads import BOUNDARIES, SCALARS, Job, family_module, normal
 from workloads.shared import FILE
+from workloads.shared.layouts import FRAMES, LAYOUTS, NAMES, TRAJECTORIES
 
 
 def dataset(job: Job, folder: Path) -> None:
@@ -18,6 +19,14 @@ def dataset(job: Job, folder: Path) -> None:
 
 def long_trajectories(job: Job, folder: Path) -> None:
     _write_flow(job, folder, 4, 40)
+
+
+def in_layout(job: Job, folder: Path) -> None:
+    """Its values are rounded, so that they compress to about half, as smooth fields do."""
+    (kind, layout), side = folder.name.split("_"), min(job.sizes.grid)
+    values = np.round(normal("flow", FRAMES, len(NAMES), side, side) * 256) / 256
+    folder.mkdir(parents=True)
+    LAYOUTS[layout][1](folder, TRAJECTORIES * (10 if kind == "tenfold" else 1), lambda index: values + index)
 
 
 def checkpoint(job: Job, folder: Path) -> None:

@@ -105,11 +105,12 @@ def _import_side(job: Job) -> tuple[ModuleType, ModuleType, ModuleType]:
     if job.side == "upstream" and str(job.upstream) not in sys.path:
         sys.path.insert(0, str(job.upstream))
     framework = family_module("in_jax" if job.side == "ours" else "in_torch")
-    return framework, family_module(job.family, job.side), family_module("shared", job.side)
+    family = "shared" if job.workload.function == "layout_loader" else job.family  # which needs only PyTorch
+    return framework, family_module(family, job.side), family_module("shared", job.side)
 
 
 def _write(job: Job, name: str) -> None:
-    getattr(family_module("files"), name)(job, job.scratch / name)
+    getattr(family_module("files"), name.partition("/")[0])(job, job.scratch / name)
 
 
 def _repeat(timed: Callable[[], tuple[float, Any]]) -> list[float]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from workloads import FIELDS, CommonSizes, Job, Workload, normal
+from workloads.shared.layouts import LAYOUTS
 
 PRODUCT = Workload("product", "Large matrix product")
 
@@ -43,6 +44,22 @@ def without_a_model(sizes: Any) -> list[Workload]:
     loader, windows = f"Loader, per window of {LOADER_FRAMES} frames", sizes.loader_batches * LOADER_BATCH
     return [
         Workload("loader", loader, windows, variants=_ONE_PRECISION, files=("long_trajectories",), on_host=True),
+        *(
+            Workload(
+                f"{kind}_{layout}",
+                f"Loader, {title}{size}",
+                windows,
+                variants=variants,
+                files=(f"in_layout/{kind}_{layout}",),
+                on_host=True,
+                paper_only=True,
+            )
+            for layout, (title, _) in LAYOUTS.items()
+            for kind, size, variants in [
+                ("layout", "", _ONE_PRECISION),
+                ("tenfold", ", 10 times the data", ("float32",)),
+            ]
+        ),
         *(
             Workload(
                 f"crps_{members}",

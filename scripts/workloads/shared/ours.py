@@ -1,6 +1,7 @@
 """The shared workloads in jaxretro."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -58,9 +59,17 @@ def load(job: Job) -> Work:
 
 
 def loader(job: Job) -> Work:
+    return _loader(job, jaxretro.open_data(job.scratch / "long_trajectories"))
+
+
+def layout_loader(job: Job) -> Work:
+    return _loader(job, jaxretro.open_data(job.scratch / job.workload.files[0], "train"))
+
+
+def _loader(job: Job, data: Sequence[jaxretro.Trajectory]) -> Work:
     config = LolaConfig(transformer=TransformerConfig(patch=(1, 1, 1)), window=w.LOADER_FRAMES)
-    sim = blank(Lola, config, jaxretro.Binding(channels=in_jax.channels()), None)
-    windows = TrainingWindows(sim, jaxretro.open_well(job.scratch / "long_trajectories"))
+    binding = jaxretro.Binding(channels=tuple(jaxretro.Channel(name=name) for name in data[0].names))
+    windows = TrainingWindows(blank(Lola, config, binding, None), data)
     stream = iter(batches(windows, w.LOADER_BATCH, seed=0, steps=range(10**6)))
 
     def run() -> None:

@@ -1,11 +1,13 @@
 """The shared workloads in PyTorch."""
 
+import functools
 import itertools
 
 import torch
 
 from workloads import Job, Work, family_module, in_torch
 from workloads import shared as w
+from workloads.shared import layouts
 
 
 def product(job: Job) -> Work:
@@ -56,7 +58,27 @@ def loader(job: Job) -> Work:
     from the_well.data import WellDataset
 
     path = job.scratch / "long_trajectories"
-    data = WellDataset(path=str(path), n_steps_input=w.LOADER_FRAMES - 1, n_steps_output=1)
+    return _loader(job, WellDataset(path=str(path), n_steps_input=w.LOADER_FRAMES - 1, n_steps_output=1))
+
+
+def layout_loader(job: Job) -> Work:
+    folder, starts = job.scratch / job.workload.files[0], layouts.FRAMES - w.LOADER_FRAMES + 1
+    reader = functools.cache(lambda: layouts.usual_reader(folder.name.partition("_")[2], folder))  # in each worker
+
+    class Windows(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return layouts.TRAJECTORIES * starts
+
+        def __getitem__(self, index: int) -> torch.Tensor:
+            trajectory, start = divmod(index, starts)
+            arrays = reader()(trajectory, slice(start, start + w.LOADER_FRAMES))
+            tensors = [torch.from_numpy(array).float() for array in arrays]
+            return torch.cat(tensors, dim=1) if len(tensors) > 1 else tensors[0]
+
+    return _loader(job, Windows())
+
+
+def _loader(job: Job, data: torch.utils.data.Dataset) -> Work:
     sampler = torch.utils.data.RandomSampler(data, num_samples=10**6)
     stream = iter(
         torch.utils.data.DataLoader(
