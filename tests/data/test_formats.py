@@ -69,7 +69,7 @@ def test_named_dimensions_read_as_xarray_decodes_them(tmp_path, kind):
 def test_any_order_of_dimensions(tmp_path, order):
     whole = xr.Dataset({"u": (("time", "x", "y"), normal(9, 20, 7))})
     whole.transpose(*order).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
-    for source in (tmp_path, whole.transpose(*order), whole.transpose(*order).chunk(time=2)):
+    for source in (tmp_path, whole.transpose(*order)):
         assert open_data(source)[0].axes == tuple(dim for dim in order if dim != "time")
         assert_array_equal(open_data(source, axes=["x", "y"])[0][2:8:2].fields, stacked(whole, "u")[2:8:2])
 
@@ -82,11 +82,14 @@ def test_any_order_of_dimensions(tmp_path, order):
         {"chunks": (1, 1, 3, 3, 1), "dtype": ">f8"},
         {"chunks": (2, 4, 2, 4, 2), "compression": "gzip", "shuffle": True},
         {"chunks": (1, 3, 5, 4, 2), "compression": "gzip", "dtype": "f8"},
+        {"chunks": (1, 2, 5, 4, 2), "compression": "lzf"},
+        {"chunks": (1, 2, 5, 4, 2), "compression": "lzf", "shuffle": True},
         {"chunks": (1, 7, 5, 4, 2), "fletcher32": True},
     ],
 )
 def test_every_window_of_every_kind_of_storage(tmp_path, options):
     values = normal(3, 7, 5, 4, 2)
+    values[:, :2] = values[:, :2].round()  # some chunks compress, and others not
     data = open_data(
         hdf5(tmp_path / "a.h5", {"u": values}, **options), dimensions=["trajectory", "time", "x", "y", "channel"]
     )

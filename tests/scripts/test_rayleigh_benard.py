@@ -1,41 +1,42 @@
-"""The Dedalus script's resuming and writing, with a stand-in for the solver."""
+"""The Dedalus script's resuming, with a stand-in for the solver."""
 
+import shutil
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-import numpy as np
 import pytest
+from helpers import DATA
 
 import jaxretro
 
 
-def test_it_resumes_across_two_environments_and_writes_a_dataset(tmp_path, monkeypatch):
+def test_it_resumes_and_leaves_a_dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     spec = spec_from_file_location("script", Path(__file__).parents[2] / "scripts/rayleigh_benard.py")
     spec.loader.exec_module(script := module_from_spec(spec))
     seeds = []
 
-    def solve(seed, frames):
+    def solve(folder, seed, frames):
+        shutil.copytree(DATA / "dedalus/run", folder)
         seeds.append(tuple(seed))
-        return np.random.default_rng(seed).random((frames, 64, 32, 4), np.float32)
+        if len(seeds) == 2:
+            raise KeyboardInterrupt
 
-    def run(installed, options):
-        monkeypatch.setattr(script, "find_spec", lambda name: name == installed)
-        monkeypatch.setattr(
-            sys, "argv", ["", str(tmp_path / "rb"), *f"--frames 3 --valid 1 --test 1 {options}".split()]
-        )
+    def run(options="", installed=True):
+        monkeypatch.setattr(script, "find_spec", lambda _: installed)
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *f"--train 2 --valid 1 --test 1 {options}".split()])
         script.main()
 
     script.solve = solve
-    run("dedalus", "--train 1")
     with pytest.raises(SystemExit, match="needs Dedalus"):
-        run("jaxretro", "--train 2")
+        run(installed=False)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert len(jaxretro.open_data(tmp_path, "train")) == 1
     with pytest.raises(SystemExit, match="other settings"):
-        run("dedalus", "--train 2 --seed 1")
-    run("dedalus", "--train 2")
-    run("jaxretro", "--train 2")
-    assert len(seeds) == len(set(seeds)) == 4
-    trajectory = jaxretro.open_well(tmp_path / "rb", "test")[0]
-    assert list(trajectory.names) == script.NAMES
-    np.testing.assert_array_equal(trajectory.fields, solve([0, 2, 0], 3))
+        run("--seed 1")
+    run()
+    assert seeds == [(0, 0, 0), (0, 0, 1), (0, 0, 1), (0, 1, 0), (0, 2, 0)]
+    (trajectory,) = jaxretro.open_data(tmp_path, "test")
+    assert (trajectory.boundaries, trajectory.dataset.symmetries.flips) == (((2, 2), (0, 0)), ("x",))

@@ -131,7 +131,8 @@ class Held:
     paths: tuple[Path, ...] = ()
 
     def read(self, index: Index) -> np.ndarray:
-        return np.asarray(self.values[as_slices(index)])
+        # A range's stop may lie past the end, which TensorStore refuses.
+        return np.asarray(self.values[as_slices(tuple(range(each[0], each[-1] + 1, each.step) for each in index))])
 
 
 def fill_values(attributes: Mapping[str, Any]) -> list[Any]:

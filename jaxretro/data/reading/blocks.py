@@ -1,11 +1,14 @@
 """Reading values straight from their place in a file. h5py has one lock for all threads, and this has none."""
 
+import functools
 import itertools
 import math
 import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +18,15 @@ from jaxtyping import Int
 Index = tuple[range, ...]
 
 #: HDF5's numbers for the filters that are undone here.
-DEFLATE, SHUFFLE = 1, 2
+DEFLATE, SHUFFLE, LZF = 1, 2, 32000
 _SMALL_RUN, _FEW_RUNS = 512, 64
 _SPARE_BYTES = 2**26
+
+
+@functools.cache
+def can_undo(filters: tuple[int, ...]) -> bool:
+    compressor = filters[1:] if filters[:1] == (SHUFFLE,) else filters
+    return compressor in ((), (DEFLATE,)) or (compressor == (LZF,) and find_spec("imagecodecs") is not None)
 
 
 def as_slices(index: Index) -> tuple[slice, ...]:
@@ -95,11 +104,15 @@ class Chunked:
         _read_runs(self.path, starts, sizes, stored := np.empty(sum(sizes), np.uint8))
         for chunk, stop, size in zip(chunks, itertools.accumulate(sizes), sizes, strict=True):
             raw = stored[stop - size : stop]
-            if DEFLATE in self.filters:
-                try:
+            try:
+                if DEFLATE in self.filters:
                     raw = np.frombuffer(zlib.decompressobj().decompress(raw.data, len(chunk) + 1), np.uint8)
-                except zlib.error as error:
-                    raise OSError(f"a compressed chunk is damaged ({error})") from None
+                elif LZF in self.filters and size < len(chunk):  # what it cannot shorten is stored as it is
+                    raw = np.frombuffer(
+                        import_module("imagecodecs").lzf_decode(raw, header=False, out=len(chunk)), np.uint8
+                    )
+            except (zlib.error, RuntimeError) as error:
+                raise OSError(f"a compressed chunk is damaged ({error})") from None
             if len(raw) != len(chunk):
                 raise OSError("a chunk has the wrong size")
             planes = raw.reshape(self.dtype.itemsize if SHUFFLE in self.filters else 1, -1)

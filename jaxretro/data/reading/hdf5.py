@@ -10,13 +10,15 @@ import numpy as np
 
 from jaxretro._util.errors import InputError
 
+_CACHE_BYTES = 2**20  # for each open array, of which there may be hundreds
+
 
 def open_hdf5(path: Path) -> h5py.File:
     try:
         try:
-            return h5py.File(path, "r")
+            return h5py.File(path, "r", rdcc_nbytes=_CACHE_BYTES)
         except BlockingIOError:  # a program that has it open for writing holds a lock
-            return h5py.File(path, "r", locking=False)
+            return h5py.File(path, "r", rdcc_nbytes=_CACHE_BYTES, locking=False)
     except OSError as error:
         if "truncated" in str(error):
             raise InputError(f"{path} is truncated, as by an incomplete download; fetch it again") from None

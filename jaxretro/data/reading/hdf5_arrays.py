@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxretro._util.errors import InputError
 from jaxretro.data.reading.arrays import NETCDF_FILL, Array, Dim, Reader, Store, plain
-from jaxretro.data.reading.blocks import DEFLATE, SHUFFLE, Chunked, Index, Strided, as_slices
+from jaxretro.data.reading.blocks import LZF, Chunked, Index, Strided, as_slices, can_undo
 from jaxretro.data.reading.hdf5 import open_hdf5, texts
 
 _MOST_OPEN_FILES = 64
@@ -35,7 +35,7 @@ class Opener:
 
 def _open_arrays(path: Path) -> Callable[[str], h5py.Dataset]:
     # Each open array has a cache of chunks, and a file may have a group for each of thousands of trajectories.
-    return functools.lru_cache(16)(open_hdf5(path).__getitem__)
+    return functools.lru_cache(8)(open_hdf5(path).__getitem__)
 
 
 class _InHdf5:
@@ -66,13 +66,14 @@ class _InHdf5:
     def _list_chunks(self, filters: tuple[int, ...]) -> Chunked:
         with open_hdf5(self.paths[0]) as file:
             dataset = file[self._name]
-            chunk = dataset.chunks
+            chunk, whole = dataset.chunks, math.prod(dataset.chunks) * dataset.dtype.itemsize
             starts = np.full([-(-size // each) for size, each in zip(dataset.shape, chunk, strict=True)], -1)
             sizes = np.zeros(starts.shape, np.int64) if filters else None
 
             def note(info: Any) -> None:
                 place = tuple(map(int.__floordiv__, info.chunk_offset, chunk))
-                if not info.filter_mask:
+                skipped = 1 << filters.index(LZF) if LZF in filters and info.size >= whole else 0
+                if info.filter_mask == skipped:
                     starts[place] = info.byte_offset
                     if sizes is not None:
                         sizes[place] = info.size
@@ -109,7 +110,7 @@ def hdf5_array(
         strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         reader = Strided(path, shape, dtype, offset, strides)
     else:
-        is_known = filters in ((), (DEFLATE,), (SHUFFLE,), (SHUFFLE, DEFLATE)) and hasattr(dataset.id, "chunk_iter")
+        is_known = can_undo(filters) and hasattr(dataset.id, "chunk_iter")
         reader = _InHdf5(dataset, path, opener, filters if is_plain and is_known and dataset.chunks else None)
     return Array(key, dims, dtype, attributes, reader, dataset.chunks if filters else None)
 

@@ -116,8 +116,10 @@ def usual_reader(layout: str, folder: Path) -> Callable[[int, slice], list[np.nd
     """
     paths = sorted(path for path in folder.iterdir() if path.suffix != ".yaml")
     if layout in ("netcdf", "deflate", "zarr"):
+        import netCDF4
         import xarray as xr
 
+        netCDF4.set_chunk_cache(2**20)  # its default would hold all of this data, as it would no real dataset
         data = xr.open_dataset(paths[0], cache=False, **({"consolidated": False} if layout == "zarr" else {}))
         return lambda index, frames: [each.values[:, None] for each in data.isel(run=index, time=frames).values()]
     if layout == "npy":
