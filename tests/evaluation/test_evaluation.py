@@ -8,9 +8,7 @@ from helpers import DATA, Extrapolator, random_walks
 
 from jaxretro import InputError, Trajectory, evaluate, open_well, retrofit, rollout, stream, write_well
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.spans import Spans
 from jaxretro.core.weights import with_arrays
-from jaxretro.evaluation import forecasters
 from jaxretro.evaluation.job import model_names
 from jaxretro.evaluation.plan import EvaluationPlan, make_plan
 from jaxretro.evaluation.regimes import find_regimes
@@ -124,10 +122,7 @@ def test_perturbations_have_the_stated_size_and_keep_a_logarithm_defined():
     still = with_arrays(sim, {"output.kernel": 0 * sim.output.kernel[...]})
     still.binding = Binding(channels=(Channel(name="u", transform="log", std=7),))
     data = [Trajectory(np.random.default_rng(0).lognormal(0, 3, size=(200, 500, 1)), names=["u"])]
-    plan = make_plan({"still": still}, data, data, members=8, start=2, steps=1)
-    team = forecasters.Team(jax.devices()[:1], {"member_chunk": 8, "frame_chunk": None})
-    row = forecasters.perturbed(still, plan, 8, team, Spans(data, 1), amplitude=0.5)
-    [forecast] = row.chunks(data[0][:2], 1, KEY)
+    forecast = rollout(still, data[0][:2], 1, members=8, perturbation=0.5, climate=data)
     assert np.log(forecast / data[0].fields[None, 1:2]).std() == pytest.approx(0.5 * 3, rel=0.05)
 
 
@@ -160,6 +155,15 @@ def test_one_chunk_length_holds_whole_network_calls_and_wastes_little():
         ({"steps": np.inf}, "steps must be a whole number"),
         ({"start": 10**30}, "has 12 frames"),
         ({"seed": 10**30}, "seed must be"),
+        ({"starts": 0}, "starts must be a whole number"),
+        ({"starts": 3, "steps": 10}, "3 starts need fewer steps"),
+        ({"models": {"a": np.zeros(3)}}, "a must be a simulator, an xarray.Dataset or a file's path"),
+        ({"thresholds": {"w": 1}}, "the choices are u"),
+        ({"thresholds": {"u": "high"}}, "must be a finite number"),
+        ({"quantities": [len]}, "functions of a frame by name"),
+        ({"quantities": {"q": lambda frame: frame["w"]}}, "q fails on a frame .* no 'w'; it has u, x"),
+        ({"quantities": {"q": lambda frame: frame["u"]}}, "one number for a frame, and gives 6"),
+        ({"symmetries": True}, "no symmetries to sample"),
         ({"regimes": ["laminar"]}, "each of the 4 trajectories"),
     ],
 )
@@ -172,6 +176,8 @@ def test_models_are_named_after_their_folders():
     assert model_names([Path("ckpt/base"), Path("runs/rb")]) == ["base", "rb"]
     assert model_names([Path("a/run"), Path("b/run")]) == ["a/run", "b/run"]
     assert model_names([Path("a/climatology")]) == ["a/climatology"]
+    assert model_names([Path("v1.2"), Path("a/fgn.v2.nc"), Path("x.zarr")]) == ["v1.2", "fgn.v2", "x"]
+    assert model_names([Path("rb"), Path("rb.nc")]) == ["rb", "rb.nc"]
 
 
 def test_regimes_come_from_file_names():
