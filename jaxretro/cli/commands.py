@@ -139,7 +139,7 @@ command(evaluating.evaluate)
 
 @command
 def inspect(
-    path: Annotated[Path, Argument(help="A checkpoint, a run folder, a Well dataset's folder, or one file.")],
+    path: Annotated[Path, Argument(help="A checkpoint, a run folder, a dataset's folder, or one file.")],
     audit: Annotated[bool, Option(help="Read all frames for non-finite values, repeats and copies.")] = True,
 ) -> None:
     """Describe a checkpoint, or describe and audit a dataset. Exits with 1 if it finds problems."""

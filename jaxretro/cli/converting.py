@@ -15,7 +15,7 @@ def convert(
         str | None, Option(help="Your own module: package.module:factory or file.py:factory, which builds it.")
     ] = None,
     data: Annotated[
-        Path | None, Option(help="The dataset that gives the fields and scales: of a module, a baseline or --channels.")
+        Path | None, Option(help="The dataset that gives the fields and scales: of a module, a baseline or a Poseidon.")
     ] = None,
     history: Annotated[int | None, Option(min=1, help="A module: the frames that it takes. [default: 1]")] = None,
     predicts: Annotated[

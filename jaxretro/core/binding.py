@@ -12,6 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import settings
 from jaxretro.core.averaging import Resampling
+from jaxretro.core.cells import MASK
 from jaxretro.core.clock import agree
 from jaxretro.core.trajectory import Trajectory, in_solid
 
@@ -133,6 +134,10 @@ class Binding:
         if solid is not None:  # a constant field may have values there, as a mask does, or not, as a depth
             xp = np if isinstance(fields, np.ndarray) and isinstance(solid, np.ndarray) else jnp
             fields = xp.where(xp.isnan(fields), self.of_constants.filled(fields, solid), fields)
+            if MASK in (names := self.of_constants.names):  # Walrus takes it to be 1 in solids; an ocean's is 1 at sea
+                is_inverse = solid.any() & ((fields[..., names.index(MASK)] != 0) | solid).all()
+                is_mask = np.array([name == MASK for name in names], ndmin=fields.ndim)
+                fields = xp.where(is_inverse & is_mask, solid[..., None], fields)
         if isinstance(fields, np.ndarray):
             self.of_constants.check_values(fields, trajectory.source)
         return fields

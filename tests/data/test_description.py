@@ -222,3 +222,10 @@ def test_each_trajectory_has_its_own_obstacle(tmp_path):
         (tmp_path / "own/dataset.yaml").unlink(missing_ok=True)
     write_well(tmp_path / "arrays", values[1:2], constant_fields=LAND[..., None], **common)
     assert_array_equal(frames_of(tmp_path / "arrays", "train"), values[1:2])
+
+
+def test_a_model_sees_a_mask_as_one_in_solid_cells_whichever_way_it_is_stored():
+    for mask in (LAND, ~LAND):
+        (trajectory,) = data = open_data(with_land(np.nan, mask=mask))
+        assert_array_equal(trajectory.constant_fields[..., 0], mask)
+        assert_array_equal(standardising_binding(data).read_constants(trajectory)[..., 0], LAND)

@@ -65,7 +65,7 @@ def test_named_dimensions_read_as_xarray_decodes_them(tmp_path, kind):
     assert (set(open_data(path).names), open_data(path).constant_names) == ({"sst", "ssh"}, ("depth",))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["time", "x", "y"]), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["time", "x", "y"])), ids="-".join)
 def test_any_order_of_dimensions(tmp_path, order):
     whole = xr.Dataset({"u": (("time", "x", "y"), normal(9, 20, 7))})
     whole.transpose(*order).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
