@@ -1,6 +1,6 @@
 # Navier-Stokes with smoke. Each file has one group, named after its split.
 pdearena:
-  when: {arrays: ["*/u", "*/vx", "*/vy", "*/t", "*/x", "*/y"]}
+  when: {arrays: ["[tv]*/u", "*/vx", "*/vy", "*/t", "*/x", "*/y"]}
   dimensions:
     u: &field [trajectory, time, x, y]
     vx: *field

@@ -36,7 +36,7 @@ def kept_statistics(data: Sequence[Trajectory], measure: Measure) -> Statistics:
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     of = f", for {listing(f'{transform}({name})' for name, transform in measure.transforms)}" * bool(measure.transforms)
-    log.info("Computing the statistics of %s from %d training trajectories%s", data[0].dataset.name, len(data), of)
+    log.info("Computing the statistics of %s from its training data%s", data[0].dataset.name, of)
     statistics = compute_statistics(data, measure)
     try:
         with staged(path) as draft:

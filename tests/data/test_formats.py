@@ -180,6 +180,21 @@ def test_other_calendars_labelled_channels_levels_and_sweeps():
     assert open_data(levels.rename(level="component").drop_vars("component")).names == ("a_x", "a_y")
 
 
+@pytest.mark.parametrize("kind", ["netcdf3", "netcdf4"])
+def test_lone_numbers_are_scalars_and_letters_name_channels(tmp_path, kind):
+    data = flow().to_dataarray("field").to_dataset(name="state").assign(Re=100.0).assign_coords(height=2.0)
+    WRITERS[kind](data.transpose("time", ...), tmp_path / "a.nc")
+    (trajectory,) = open_data(tmp_path)
+    assert (trajectory.names, trajectory.scalars) == (("p", "q"), {"Re": 100, "height": 2})
+    assert_array_equal(trajectory.fields, stacked(flow(), "p", "q"))
+
+
+def test_a_zarr_store_with_a_group_for_each_split(tmp_path):
+    for seed, split in enumerate(("train", "test")):
+        flow(seed=2 * seed).to_zarr(tmp_path / "a.zarr", group=split)
+    assert_array_equal(frames_of(tmp_path / "a.zarr", "test")[0], stacked(flow(seed=2), "p", "q"))
+
+
 def test_frames_that_netcdf_never_got_are_refused(tmp_path):
     for kind in ("NETCDF4", "NETCDF3_CLASSIC"):
         with netCDF4.Dataset(tmp_path / f"{kind}.nc", "w", format=kind) as file:

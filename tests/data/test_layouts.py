@@ -187,6 +187,10 @@ def test_dedalus_runs_in_folders_and_splits(tmp_path):
     alone = open_data(tmp_path / "val/c")[0]
     assert (alone.scalars, alone.boundaries) == ({"Ra": 2, "Pr": 7}, ((2, 2), (0, 0)))
     assert len(alone.dataset.split("train")) == 2
+    shutil.copytree(DEDALUS / "three", tmp_path / "train/a/checkpoints")
+    with pytest.raises(InputError, match=r"fields differ.*choose `files`"):
+        open_data(tmp_path, "train")
+    describe(tmp_path, files=["snapshots", "c"])
     said = "\n".join(inspect_path(tmp_path, False))
     for line in ("1 trajectory of 6 frames", "Layout: dedalus", "x, z (uneven)", "Left out: tasks/profile"):
         assert line in said

@@ -22,7 +22,11 @@ IN_MEMORY = Path("the xarray.Dataset")
 
 
 def is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
+    """One with a group for each split is a folder of stores."""
+    marks = ("zarr.json", ".zgroup", ".zarray")
+    return any((path / name).is_file() for name in marks) and not any(
+        (path / "train" / name).is_file() for name in marks
+    )
 
 
 def open_store(path: Path, opener: Opener) -> Store:
