@@ -102,10 +102,11 @@ def _split(split: str, data: Any, description: Description) -> list[Trajectory]:
 
 
 def _solid(fields: _Unread, description: Description) -> np.ndarray | None:
-    names, constants = list(description.constant_names or ()), description.constant_fields
-    if MASK not in names or np.shape(constants) != (*fields.shape[1:-1], len(names)) or not fields.frames:
+    names = list(description.constant_names or ())
+    constants = np.asarray(description.constant_fields if MASK in names else ())
+    if constants.shape != (*fields.shape[1:-1], len(names)) or not fields.frames:
         return None
-    return solid_under(np.asarray(constants)[..., names.index(MASK)], np.isnan(fields[:1]).any(axis=(0, -1)))
+    return solid_under(constants[..., names.index(MASK)], np.isnan(fields[:1])[0].sum(axis=-1) > 0)
 
 
 def _check_array(source: str, array: Any, leading: tuple[str, ...], description: Description) -> None:

@@ -95,6 +95,7 @@ def open_data(path: "str | os.PathLike[str] | xr.Dataset", split: str | None = N
     return _open_split(Source(path, description), split)
 
 
+#: Another name for `open_data`.
 open_well = open_data
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
@@ -47,7 +47,9 @@ def with_roles(store: Store, layout: Known) -> Store:
     arrays = {}
     for key in [*(key for key in table if key in listed), *store.arrays]:
         array = store.arrays[key]
-        given = listed.get(key) or [renames.get(dim.name or "") for dim in array.dims]
+        given: Sequence[str | None] = (
+            listed[key] if key in listed else [renames.get(dim.name or "") for dim in array.dims]
+        )
         dims = tuple(
             _named(dim, new, layout)
             if new

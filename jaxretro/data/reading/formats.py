@@ -106,7 +106,7 @@ def _zarr(path: Path) -> Store:
         # A consolidated description is out of date once frames are appended without it.
         data = xr.open_dataset(path, engine="zarr", decode_cf=False, cache=False, consolidated=False)
     store, driver = xarray_store(data, path), "zarr3" if (path / "zarr.json").is_file() else "zarr"
-    arrays = dict(store.arrays)
+    arrays = dict(sorted(store.arrays.items()))  # zarr lists them in the order that they happen to load
     for key, array in store.arrays.items():
         if array.is_real and len(array.dims) > 1:
             with suppress(ValueError):

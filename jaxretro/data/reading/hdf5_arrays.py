@@ -58,7 +58,7 @@ class _InHdf5:
                 self._reads_to_go -= 1
                 if self._reads_to_go < 0 and self._chunks is None:
                     self._chunks = self._list_chunks(self._filters)
-        values = self._chunks and self._chunks.read(index)
+        values = self._chunks.read(index) if self._chunks else None
         return (
             np.asarray(self._opener.arrays(self.paths[0])(self._name)[as_slices(index)]) if values is None else values
         )
@@ -83,7 +83,7 @@ class _InHdf5:
 
 
 def hdf5_store(path: Path, opener: Opener) -> Store:
-    arrays, attributes = {}, {}
+    arrays, attributes = {}, dict[str, Any]()
     with open_hdf5(path) as file:
         for key, node in _walk(file, "", ()):
             own = _attributes(node)

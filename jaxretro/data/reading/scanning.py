@@ -32,7 +32,7 @@ def scan_store(store: Store, layout: Known) -> DataFile:
     if len({dim.name for dim in clocks}) > 1:
         raise InputError(f"the fields have different times, {listing(dict.fromkeys(clocks))}; choose some in `fields`")
     times = find_times(store, layout, clocks[0])
-    time = times and _rows(times, counts)
+    time = _rows(times, counts) if times else None
     frames = _count_frames(store, clocks, time, layout)
     points = {str(dim.name): _find_points(store, dim, layout) for dim in axes}
     scalars, varying_scalars = {}, {}
@@ -68,7 +68,7 @@ def _fields(
     store: Store, arrays: dict[str, Array], axes: Sequence[Dim], layout: Known
 ) -> tuple[list[Field], dict[str, str]]:
     """One that lacks an axis, such as a mean profile, is a field only if it is asked for."""
-    fields, left_out = [], {}
+    fields, left_out = list[Field](), {}
     auxiliary = {name for array in arrays.values() for name in str(array.attributes.get("coordinates", "")).split()}
     for name, array in arrays.items():
         is_asked = (layout.chosen and is_chosen(name, array, layout)) or name == (layout.mask or "").removeprefix(
