@@ -18,7 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:
 WRITERS = {
     "netcdf4": lambda data, path: data.to_netcdf(path, engine="netcdf4"),
     "h5netcdf": lambda data, path: data.to_netcdf(path, engine="h5netcdf", unlimited_dims=["time"]),
-    "netcdf3": lambda data, path: data.to_netcdf(path, engine="netcdf4", format="NETCDF3_64BIT", unlimited_dims=["time"]),
+    "netcdf3": lambda data, path: data.to_netcdf(
+        path, engine="netcdf4", format="NETCDF3_64BIT", unlimited_dims=["time"]
+    ),
     "netcdf5": lambda data, path: data.to_netcdf(path, engine="netcdf4", format="NETCDF3_64BIT_DATA"),
     "zarr2": lambda data, path: data.to_zarr(path, zarr_format=2),
     "zarr3": lambda data, path: data.to_zarr(path, zarr_format=3),

@@ -50,7 +50,7 @@ def find_axes(store: Store, arrays: dict[str, Array], layout: Known) -> list[Dim
         raise InputError("no task varies in space") if layout.labelled else unexplained(store, layout)
     most = max((array.having("space") for array in series.values()), key=len)
     if len(most) > 3 or len({dim.name for dim in most}) < len(most):
-        raise InputError(f"there must be one to three different space axes, not {listing(most)}; name them in `axes`")
+        raise InputError(f"there must be one to three different space axes, not {listing(most)}; see `dimensions`")
     fitting = [
         name for name, array in series.items() if lies_on(array, most) and len(array.having("space")) == len(most)
     ]
