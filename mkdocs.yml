@@ -20,6 +20,8 @@ nav:
       - plugins.md
   - How to:
       - data.md
+      - layouts.md
+      - describing.md
       - symmetries.md
       - training.md
       - forecasting.md

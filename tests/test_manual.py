@@ -106,6 +106,18 @@ def test_data_page():
     assert [(each.scalars["Reynolds"], each.interval) for each in written] == [(100, 0.5), (200, 0.5), (300, 0.5)]
 
 
+def test_describing_page(tmp_path):
+    values = seeded("runs", 3, 4, 3, 6, 5)
+    for name, array in zip(("high_1", "high_2", "low_1"), values, strict=True):
+        np.save(tmp_path / f"{name}.npy", array)
+    short, whole = examples("describing.md", "yaml")
+    (tmp_path / "dataset.yaml").write_text(whole)
+    (trajectory,) = jaxretro.open_data(tmp_path, "test")
+    np.testing.assert_array_equal(trajectory.fields, np.moveaxis(values[1], 1, -1))
+    assert (trajectory.scalars["Rayleigh"], trajectory.dataset.attributes_of("velocity_z")) == (1e8, {"units": "m s-1"})
+    assert len(jaxretro.open_data(tmp_path, "valid", **yaml.safe_load(short))) == 1
+
+
 def test_symmetries_page(tutorial):
     forecast = run(*examples("symmetries.md", "python"), base=tutorial.base, history=tutorial.test[0][:1]).forecast
     assert forecast.shape == (16, 10, 16, 16, 1)

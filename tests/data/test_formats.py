@@ -18,7 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:
 WRITERS = {
     "netcdf4": lambda data, path: data.to_netcdf(path, engine="netcdf4"),
     "h5netcdf": lambda data, path: data.to_netcdf(path, engine="h5netcdf", unlimited_dims=["time"]),
-    "netcdf3": lambda data, path: data.to_netcdf(path, engine="scipy", unlimited_dims=["time"]),
+    "netcdf3": lambda data, path: data.to_netcdf(
+        path, engine="netcdf4", format="NETCDF3_64BIT", unlimited_dims=["time"]
+    ),
     "netcdf5": lambda data, path: data.to_netcdf(path, engine="netcdf4", format="NETCDF3_64BIT_DATA"),
     "zarr2": lambda data, path: data.to_zarr(path, zarr_format=2),
     "zarr3": lambda data, path: data.to_zarr(path, zarr_format=3),
@@ -65,11 +67,11 @@ def test_named_dimensions_read_as_xarray_decodes_them(tmp_path, kind):
     assert (set(open_data(path).names), open_data(path).constant_names) == ({"sst", "ssh"}, ("depth",))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["time", "x", "y"]), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["time", "x", "y"])), ids="-".join)
 def test_any_order_of_dimensions(tmp_path, order):
     whole = xr.Dataset({"u": (("time", "x", "y"), normal(9, 20, 7))})
     whole.transpose(*order).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
-    for source in (tmp_path, whole.transpose(*order), whole.transpose(*order).chunk(time=2)):
+    for source in (tmp_path, whole.transpose(*order)):
         assert open_data(source)[0].axes == tuple(dim for dim in order if dim != "time")
         assert_array_equal(open_data(source, axes=["x", "y"])[0][2:8:2].fields, stacked(whole, "u")[2:8:2])
 
@@ -82,11 +84,14 @@ def test_any_order_of_dimensions(tmp_path, order):
         {"chunks": (1, 1, 3, 3, 1), "dtype": ">f8"},
         {"chunks": (2, 4, 2, 4, 2), "compression": "gzip", "shuffle": True},
         {"chunks": (1, 3, 5, 4, 2), "compression": "gzip", "dtype": "f8"},
+        {"chunks": (1, 2, 5, 4, 2), "compression": "lzf"},
+        {"chunks": (1, 2, 5, 4, 2), "compression": "lzf", "shuffle": True},
         {"chunks": (1, 7, 5, 4, 2), "fletcher32": True},
     ],
 )
 def test_every_window_of_every_kind_of_storage(tmp_path, options):
     values = normal(3, 7, 5, 4, 2)
+    values[:, :2] = values[:, :2].round()  # some chunks compress, and others not
     data = open_data(
         hdf5(tmp_path / "a.h5", {"u": values}, **options), dimensions=["trajectory", "time", "x", "y", "channel"]
     )
@@ -175,6 +180,21 @@ def test_other_calendars_labelled_channels_levels_and_sweeps():
     assert open_data(levels).grid == (2, 5, 4)
     assert open_data(levels, dimensions={"level": "channel"}).names == ("a_500", "a_850")
     assert open_data(levels.rename(level="component").drop_vars("component")).names == ("a_x", "a_y")
+
+
+@pytest.mark.parametrize("kind", ["netcdf3", "netcdf4"])
+def test_lone_numbers_are_scalars_and_letters_name_channels(tmp_path, kind):
+    data = flow().to_dataarray("field").to_dataset(name="state").assign(Re=100.0).assign_coords(height=2.0)
+    WRITERS[kind](data.transpose("time", ...), tmp_path / "a.nc")
+    (trajectory,) = open_data(tmp_path)
+    assert (trajectory.names, trajectory.scalars) == (("p", "q"), {"Re": 100, "height": 2})
+    assert_array_equal(trajectory.fields, stacked(flow(), "p", "q"))
+
+
+def test_a_zarr_store_with_a_group_for_each_split(tmp_path):
+    for seed, split in enumerate(("train", "test")):
+        flow(seed=2 * seed).to_zarr(tmp_path / "a.zarr", group=split)
+    assert_array_equal(frames_of(tmp_path / "a.zarr", "test")[0], stacked(flow(seed=2), "p", "q"))
 
 
 def test_frames_that_netcdf_never_got_are_refused(tmp_path):

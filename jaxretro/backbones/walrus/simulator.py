@@ -22,6 +22,7 @@ from jaxretro.backbones.walrus.scales import Frames, Scales, cleared, read_const
 from jaxretro.core.binding import Binding, with_constants
 from jaxretro.core.noise import normal_noise
 from jaxretro.core.observation import Observation
+from jaxretro.core.origins import lacking_boundaries
 from jaxretro.core.prediction import Prediction
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.trajectory import Trajectory
@@ -60,6 +61,7 @@ class Walrus(Simulator):
 
     @classmethod
     def for_data(cls, config: WalrusConfig, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
+        _require_boundaries(data)
         kinds = _kinds(config, data)
         binding = bind_fields(config, data, 1, training=True) if len(kinds) == 1 else Binding()
         config = _with_fields(config, _unknown_fields(config, kinds))
@@ -75,6 +77,7 @@ class Walrus(Simulator):
 
     def adapt(self, data: Sequence[Trajectory], key: Key[Array, ""]) -> "Walrus":
         """A mixture of datasets with different fields leaves it a foundation model, bound to none of them."""
+        _require_boundaries(data)
         kinds = _kinds(self.config, data)
         if len(kinds) > 1:
             sim = self.with_binding(Binding(time_stride=self.time_stride))
@@ -200,6 +203,12 @@ class Walrus(Simulator):
 def _drop_fields(inputs: Frames, rate: float, keys: Key[Array, " batch"]) -> Frames:
     kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, inputs.shape[-1:]))(keys)
     return inputs * jnp.expand_dims(kept / (1 - rate), range(1, inputs.ndim - 1))
+
+
+def _require_boundaries(data: Sequence[Trajectory]) -> None:
+    """Now, and not after a pass over the data for its statistics."""
+    if lacking := [each for each in data if each.boundaries is None]:
+        raise lacking_boundaries(lacking[0], "Walrus")
 
 
 def _kinds(config: WalrusConfig, data: Sequence[Trajectory]) -> list[Trajectory]:

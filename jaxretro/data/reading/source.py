@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from jaxretro.data.reading.dimensions import with_roles
 from jaxretro.data.reading.fields import steady
 from jaxretro.data.reading.folders import enclosing_dataset, find_files, in_natural_order, is_store
 from jaxretro.data.reading.formats import IN_MEMORY, LONE, open_store, xarray_store
+from jaxretro.data.reading.groups import groups_in
 from jaxretro.data.reading.hdf5_arrays import Opener
 from jaxretro.data.reading.joining import SET, join
 from jaxretro.data.reading.layout import (
@@ -37,6 +37,8 @@ from jaxretro.data.reading.layout import (
 from jaxretro.data.reading.scanning import scan_store
 from jaxretro.data.reading.splits import Place, divided, fit_published, places_in, require_all_pieces
 from jaxretro.data.reading.well_file import scan_file
+
+_OTHER_HANDLERS = f"If that is another handler's output, choose yours in {DESCRIPTION}, as with `files: snapshots`"
 
 
 class Source:
@@ -72,7 +74,7 @@ class Source:
             raise InputError(f"{path} does not exist")
         file = find_description(path) if path.is_dir() else path if path.suffix.lower() in (".yaml", ".yml") else None
         told = read_description(file) if file else {}
-        if file and (file == path or "path" in told):
+        if file and (file == path or "path" in told or is_store(path)):
             self.description, self._options = file, overlaid(told, self._options)
             path = file.parent / Path(str(self._options.pop("path", "."))).expanduser()
             if not path.exists():
@@ -151,7 +153,16 @@ class Source:
 
     def _scan(self, runs: Sequence[Sequence[Path]]) -> list[DataFile]:
         kind = self._layout(runs[0][0]).layout or ""
-        return [file for run in runs for file in self._scan_run(run, self._combined(kind, run[0].parent))]
+        files: list[DataFile] = []
+        for run in runs:
+            layout = self._combined(kind, run[0].parent)
+            try:
+                files += self._scan_run(run, layout)
+            except InputError as error:
+                if layout.labelled and run[0].parent != self.path and "\n" not in str(error) and self.path.is_dir():
+                    raise InputError(f"{error}. {_OTHER_HANDLERS}") from None
+                raise
+        return files
 
     def _scan_run(self, run: Sequence[Path], layout: Known) -> Iterator[DataFile]:
         if layout.layout == WELL:
@@ -174,7 +185,7 @@ class Source:
                     raise steady(f"{layout.layout} has one solution for each sample")
                 if layout.join == "fields" and LONE in store.arrays:
                     store = Store(path, {path.stem: dataclasses.replace(store.arrays[LONE], key=path.stem)})
-                for group in _groups(store, layout.groups):
+                for group in groups_in(store, layout.groups):
                     groups[group.group].append(with_roles(group, layout))
         for stores in groups.values():
             store = join(stores, layout) if layout.join else stores[0]
@@ -210,32 +221,6 @@ class Source:
     def _label(self, file: DataFile) -> str:
         path = file.path.relative_to(self.root) if file.path != self.root else Path(file.path.name)
         return (path / file.group).as_posix()
-
-
-def _groups(store: Store, pattern: str | None) -> list[Store]:
-    """Those that match the pattern, or that are named after splits; if there are none, the whole store."""
-    members: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, array in store.arrays.items():
-        group, _, inner = key.partition("/")
-        if inner and (fnmatchcase(group, pattern) if pattern else group in SPLIT_NAMES):
-            dims = tuple(
-                dim._replace(coordinate=dim.coordinate and dim.coordinate.removeprefix(f"{group}/"))
-                for dim in array.dims
-            )
-            members[group][inner] = dataclasses.replace(array, key=inner, dims=dims)
-    if not members:
-        if pattern:
-            raise InputError(f"no group matches `groups`, {pattern}; it holds {listing(store.arrays)}")
-        return [store]
-    shared = {key: array for key, array in store.arrays.items() if key.partition("/")[0] not in members}
-    attributes: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in store.attributes.items():
-        group, _, name = key.rpartition("/")
-        attributes[group][name] = value
-    return [
-        Store(store.path, shared | members[group], attributes[""] | attributes[group], group)
-        for group in sorted(members, key=in_natural_order)
-    ]
 
 
 @contextmanager
