@@ -40,15 +40,17 @@ def mean_by_lead(axes: Axes, evaluation: Evaluation, name: str, by: str, label: 
 
 @chart
 def reliability(axes: Axes, evaluation: Evaluation, event: str, pens: dict[str, Pen]) -> None:
-    """A point's area grows with the cells that it stands for."""
+    """A point's area grows with its cells. The pale band is the candidate's curve, were it perfect."""
     axes.plot([0, 1], [0, 1], color="0.8", linewidth=1)
     for model, pen in pens.items():
         table = evaluation.reliability(model, event).fillna(0)
-        chance, count = table["probability"].values, table["count"].values
-        bins = np.rint(chance * (_MOST_BINS - 1)).astype(int)
-        sums = np.array([np.bincount(bins, count * x) for x in (1, chance, table["frequency"].values)], float)
+        bins, count = np.rint(table["probability"].values * (_MOST_BINS - 1)).astype(int), table["count"].values
+        columns = 1, *(table[name].values for name in ("probability", "frequency", "expected"))
+        sums = np.array([np.bincount(bins, count * column) for column in columns], float)
         total = sums[0, sums[0] > 0]
-        said, seen = sums[1:, sums[0] > 0] / total
+        said, seen, expected = sums[1:, sums[0] > 0] / total
+        if model == evaluation.candidate:
+            axes.plot(said, expected, color=pen.color, alpha=0.2, linewidth=6)
         axes.plot(said, seen, color=pen.color, linestyle=pen.dashes, linewidth=1.5)
         axes.scatter(said, seen, 4 + 60 * np.sqrt(total / total.sum()), color=pen.color, clip_on=False)
     axes.set(xlabel="forecast probability", ylabel="frequency", xlim=(0, 1), ylim=(0, 1))

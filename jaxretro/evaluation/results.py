@@ -13,6 +13,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro.evaluation.samples import improvement_over, independent, mean_over, median_over
 from jaxretro.scores import bootstrap
 from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval
+from jaxretro.scores.events import Outcomes, perfect_frequencies
 
 if TYPE_CHECKING:
     from jaxretro.evaluation.film import Film
@@ -196,12 +197,16 @@ class Evaluation:
         return mean_over(self._averaged(name, *by), level).transpose(..., *by, "bound")
 
     def reliability(self, model: str, event: str) -> xr.Dataset:
-        """For each `probability` that the members can give: the `count` of cells, and the event's `frequency` there."""
+        """For each `probability` that the members can give: the `count` of cells, and the event's `frequency` there.
+
+        `expected` is that frequency for a perfect ensemble of this size, whose probabilities are only samples too.
+        """
         members, own = self.members(model), self.samples.sel(model=model, event=event, drop=True)
         counts = own[["event_forecasts", "event_hits"]].isel(rank=slice(members + 1)).sum("trajectory")
         counts = counts.rename(rank="probability").assign_coords(probability=np.arange(members + 1) / members)
-        count = counts["event_forecasts"]
-        return xr.Dataset({"count": count, "frequency": counts["event_hits"] / count.where(count > 0)})
+        count, hits = counts["event_forecasts"].astype(float), counts["event_hits"].astype(float)
+        expected = count.copy(data=perfect_frequencies(Outcomes(count.values, hits.values)))
+        return xr.Dataset({"count": count, "frequency": hits / count.where(count > 0), "expected": expected})
 
     def horizon(self, model: str) -> Interval:
         """The first lead at which its median CRPS is not 5% below climatology's; infinite if there is none."""

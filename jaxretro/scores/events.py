@@ -43,6 +43,18 @@ def brier_score(outcomes: Outcomes, fair: bool = True) -> Float[np.ndarray, "...
     return (forecasts * (chance**2 - sampling) + hits * (1 - 2 * chance)).sum(axis=-1) / forecasts.sum(axis=-1)
 
 
+def perfect_frequencies(outcomes: Outcomes) -> Float[np.ndarray, " rank"]:
+    """How often the event would follow each number of members above, if the truth were like one more member.
+
+    Where K of the M members and the truth are above, it would be one of them with probability K / (M + 1).
+    """
+    forecasts, hits = (np.asarray(counts, float) for counts in outcomes)
+    cells = np.append(forecasts - hits, 0) + np.append(0, hits)
+    above = cells * np.linspace(0, 1, len(cells))
+    with np.errstate(invalid="ignore"):
+        return above[1:] / (above[1:] + (cells - above)[:-1])
+
+
 def coverage_and_width(low: Frames, high: Frames, truth: Frames, weights: Weights = None) -> tuple[Score, Score]:
     """The share of the grid where the truth lies within the bounds or on one, and their mean distance."""
     return plain_mean(((low <= truth) & (truth <= high)).astype(float), weights), grid_mean(high - low, weights)

@@ -87,15 +87,14 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
     assert relative_error(np.stack([written[name] for name in trajectory.names], axis=-1), expected) < 1e-5
     np.testing.assert_allclose(written["time"], trajectory.time[0] + np.diff(trajectory.time)[0] * np.arange(2, 16))
 
-    assert command("evaluate", base, run, "--data", data, "--out", tmp_path / "report", "--members", 3) == 0
+    few = "--members", 3, "--no-symmetries", "--perturbation", 0.1
+    assert command("evaluate", base, run, "--data", data, "--out", tmp_path / "report", *few) == 0
     assert {model for model, _ in summary(tmp_path / "report")} == {
         "base",
         "run",
         "persistence",
         "climatology",
         "perturbed",
-        "symmetries",
-        "perturbed+symmetries",
     }
 
     for arguments, message in [

@@ -93,8 +93,9 @@ def test_a_perfect_ensemble_is_calibrated(known):
     assert low <= ends <= high
     assert abs(lead - ends) <= 1
     assert f"skill over climatology ends at lead {lead:.0f}" in " ".join(verdict.findings)
-    table = evaluation.reliability("perfect", "u > 0").sel(probability=slice(0.3, 0.7))
-    np.testing.assert_allclose(table["frequency"], table["probability"], atol=0.08)
+    perfect, pushed = (evaluation.reliability(model, "u > 0") for model in ("perfect", "pushed"))
+    misses = [abs(x["frequency"] - x["expected"]).weighted(x["count"]).mean() for x in (perfect, pushed)]
+    assert misses[0] < 0.015 < 0.05 < misses[1]
 
 
 @pytest.mark.parametrize(
