@@ -28,6 +28,8 @@ from jaxretro.scores.grid import Weights, grid_moments
 AMPLITUDES = 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1.0
 #: Of a row's cost, what choosing its amplitude may take; and the most forecasts that it takes.
 _SHARE, _MOST_CASES = 0.25, 32
+#: A choice from fewer cells in all its frames is noisy, so a small evaluation spends more to get nearer to these.
+_FEWEST_CELLS = 2**17
 
 
 def plan_trials(plan: EvaluationPlan, sim: Simulator, validation: Sequence[Trajectory], members: int) -> EvaluationPlan:
@@ -38,11 +40,11 @@ def plan_trials(plan: EvaluationPlan, sim: Simulator, validation: Sequence[Traje
     with suppress(InputError):  # there is no room for more
         if starts > 1:
             cases = plan_cases(validation, plan.history, plan.stride, start, starts, steps)
-    budget = _SHARE * sum(plan.lengths) / len(_ladders(members))
-    count = min(max(int(budget / steps), 1), _MOST_CASES, len(cases))
+    frames, ensembles = sum(plan.lengths), len(_ladders(range(len(AMPLITUDES)), members))
+    budget = max(_SHARE * frames / ensembles, min(_FEWEST_CELLS / math.prod(plan.grid), frames / max(ensembles, 2)))
+    count = min(max(int(budget / steps), 1), _MOST_CASES, 2 * len(cases))  # each round may take them all
     chosen = [cases[int((place + 0.5) * len(cases) / count)] for place in range(count)]
-    steps = min(steps, math.ceil(budget / plan.chunk) * plan.chunk)
-    chosen = [case._replace(steps=min(case.steps, steps)) for case in chosen]
+    chosen = [case._replace(steps=min(case.steps, math.ceil(budget))) for case in chosen]
     require_suited([sim], plan.binding, validation, chosen, ())
     if (grid := plan.binding.regrid(validation[0]).grid) != plan.grid:
         raise InputError(f"the grids differ: {validation[0].source} has {grid}, and the scored data {plan.grid}")
@@ -61,38 +63,47 @@ def best_amplitude(
     """The one of `AMPLITUDES` with the lowest scaled CRPS on the plan's cases.
 
     The fair CRPS is unbiased for any number of members. So one ensemble tries all amplitudes at once, each with a few
-    members, and the same few perturbations.
+    members, and the same few perturbations. After half of the cases, the better half of them takes all the members.
     """
-    sim, each = sim.with_calibration(None), _members_each(sampler.members)
+    sim, rungs = sim.with_calibration(None), list(range(len(AMPLITUDES)))
     totals, moments = np.zeros((len(AMPLITUDES), len(plan.binding.names))), []
+
+    def ranked() -> list[int]:
+        mean, deviation = np.concatenate(moments, axis=1)
+        scale = np.asarray(metrics.pooled_deviation(mean, deviation, np))
+        scaled = (totals / scale)[:, ~np.isnan(scale)].sum(axis=1)
+        return sorted(rungs, key=lambda rung: scaled[rung] if np.isfinite(scaled[rung]) else np.inf)
+
+    indices = range(len(plan.cases))
     with progress_bar() as progress, jax.default_device(team.devices[0]):
-        for index, case in enumerate(progress.track(plan.cases, description="choosing the perturbation")):
+        # Each round takes every other case, since neighbours are often of one regime.
+        for index in progress.track([*indices[::2], *indices[1::2]], description="choosing the perturbation"):
+            if index == 1:
+                rungs = ranked()[: len(rungs) // 2]
+            case, each = plan.cases[index], _members_each(rungs, sampler.members)
             trajectory, parts = validation[case.trajectory], plan.parts(index)
             task = Task(case, trajectory[: case.start], parts, jax.random.fold_in(jax.random.key(seed), 2**31 + index))
             shapes = np.asarray(draw_perturbations(sim.binding, climate, each, 1.0, task.key))
-            for ladder in _ladders(sampler.members):
+            for ladder in _ladders(rungs, sampler.members):
                 offsets = np.zeros((sampler.members, *shapes.shape[1:]), np.float32)
                 offsets[: len(ladder) * each] = np.concatenate([AMPLITUDES[rung] * shapes for rung in ladder])
                 for part, chunk in zip(parts, roll_out(sim, sampler, plan, team, task, offsets), strict=True):
                     truth = plan.truth(trajectory, case.start, part)
                     require_finite(truth, plan.binding.names, trajectory.source)
                     scores, *of_truth = jax.device_get(_score(chunk, truth, plan.weights(trajectory), each))
-                    totals[ladder] += scores[: len(ladder), : len(part)].sum(axis=1, dtype=float)
+                    totals[ladder] += each * scores[: len(ladder), : len(part)].sum(axis=1, dtype=float)
                     moments.append(np.array(of_truth, float)[:, : len(part)])
-    mean, deviation = np.concatenate(moments, axis=1)
-    scale = np.asarray(metrics.pooled_deviation(mean, deviation, np))
-    scaled = (totals / scale)[:, ~np.isnan(scale)].sum(axis=1)
-    return AMPLITUDES[np.where(np.isfinite(scaled), scaled, np.inf).argmin()]
+    return AMPLITUDES[ranked()[0]]
 
 
-def _members_each(members: int) -> int:
-    return max(members // len(AMPLITUDES), 2)
+def _members_each(rungs: Sequence[int], members: int) -> int:
+    return max(members // len(rungs), 2)
 
 
-def _ladders(members: int) -> list[list[int]]:
+def _ladders(rungs: Sequence[int], members: int) -> list[list[int]]:
     """The amplitudes that each ensemble tries. One of under 16 members has no room for all."""
-    rungs, at_once = list(range(len(AMPLITUDES))), members // _members_each(members)
-    return [rungs[first : first + at_once] for first in rungs[::at_once]]
+    at_once = members // _members_each(rungs, members)
+    return [list(rungs[first : first + at_once]) for first in range(0, len(rungs), at_once)]
 
 
 @partial(jax.jit, static_argnames="each")

@@ -55,21 +55,36 @@ def _spread(evaluation: Evaluation, model: str) -> Iterator[Finding]:
     # A mean of each frame's ratio is too high where a frame has few degrees of freedom. Pooled errors are not.
     if (
         "spread" in evaluation.scores
-        and (pooled := _pooled_ratio(evaluation, model)) < ratio
+        and (pooled := float(_pooled_ratios(evaluation, model).mean())) < ratio
         and meaning(pooled) != flaw
     ):
         text, flaw = f"{text}, and {pooled:#.3g} with the errors of all forecasts pooled", meaning(pooled)
         low, high = low * pooled / ratio, high * pooled / ratio
     doubt = ", though not clearly" * (low <= 1 <= high or evaluation.count < FEWEST_TRAJECTORIES)
-    yield Finding(f"{text}: {flaw}{doubt}." if flaw else f"{text}: near 1, as it should be.")
+    if not flaw and (fields := _miscalibrated_fields(evaluation, model)):
+        yield Finding(f"{text} over all fields, but {listing(fields, _MOST_LINES)}.", is_flaw=True)
+    else:
+        yield Finding(f"{text}: {flaw}{doubt}." if flaw else f"{text}: near 1, as it should be.")
 
 
-def _pooled_ratio(evaluation: Evaluation, model: str) -> float:
+def _miscalibrated_fields(evaluation: Evaluation, model: str) -> list[str]:
+    """One field's excess of spread may make up for another's lack."""
+    if "spread" not in evaluation.scores or evaluation.scores.sizes["field"] == 1:
+        return []
+    ratios, bounds = _pooled_ratios(evaluation, model), evaluation.medians("ssr", "field").sel(model=model)
+    return [
+        f"{ratio:#.3g} for {field} ({'overconfident' if ratio < 1 else 'too dispersed'})"
+        for field, ratio, (_, low, high) in zip(ratios["field"].values, ratios.values, bounds.values, strict=True)
+        if (ratio < _CALIBRATED[0] and high < 1) or (ratio > _CALIBRATED[1] and low > 1)
+    ]
+
+
+def _pooled_ratios(evaluation: Evaluation, model: str) -> xr.DataArray:
     own = evaluation.unseen[["spread", "rmse", "blown_up"]].sel(model=model)
     squares = own[["spread", "rmse"]].astype(float).where(~own["blown_up"]) ** 2
     pooled = squares.mean([axis for axis in squares.dims if axis != "field"]) ** 0.5
     ratios = ratio_of(pooled["spread"], pooled["rmse"], evaluation.members(model))
-    return float(ratios.where(evaluation.scores["field_scale"].notnull()).mean())
+    return ratios.where(evaluation.scores["field_scale"].notnull())
 
 
 def _coverage(evaluation: Evaluation, model: str) -> Iterator[Finding]:

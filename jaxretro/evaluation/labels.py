@@ -11,6 +11,7 @@ from jaxretro.core.cells import cell_widths
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.measures import LEVEL
 from jaxretro.evaluation.results import BOTH, FREE_ENSEMBLES, PERTURBED
+from jaxretro.evaluation.samples import runs_differ
 from jaxretro.evaluation.setting_up import Setup
 from jaxretro.scores.bootstrap import RESAMPLES
 from jaxretro.scores.conventions import find_conventions
@@ -31,6 +32,8 @@ def label(
     for cases in plan.by_trajectory:
         given[cases[0].trajectory, : len(cases)] = [case.start for case in cases]
     blocks[given >= 0] = plan.blocks()
+    if runs_differ(scores["scaled_crps"].mean(["lead", "field"]).values, blocks):
+        blocks = np.where(given >= 0, np.arange(len(blocks))[:, None], -1)
     rows = [setup.samplers.get(name) for name in setup.rows]
     history = data[0][: plan.start]
     scores = scores.assign_coords(
@@ -42,6 +45,7 @@ def label(
         ),
         frames_given=(("trajectory", "start"), given),
         calibrated=("model", [bool(row and row.calibration(setup.sims[row.model], history)) for row in rows]),
+        outside=("model", [name in setup.outside for name in setup.rows]),
     )
     if scores.sizes["start"] == 1:
         return scores.isel(start=0).drop_vars("start")

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count as counting
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from jaxretro._util.errors import MOST_MEMBERS, InputError, listing
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.outside_layout import Layout, find_layout, find_trajectories, on_true_grid
 from jaxretro.evaluation.outside_times import find_frames
+from jaxretro.evaluation.outside_values import find_shift, is_close, require_predicted
 from jaxretro.forecast.starts import Case
 
 log = logging.getLogger(__name__)
@@ -26,13 +28,18 @@ log = logging.getLogger(__name__)
 Source = xr.Dataset | xr.DataArray | str | os.PathLike
 
 _SUFFIXES = ".nc", ".nc4", ".netcdf", ".cdf", ".h5", ".hdf5", ".zarr"
+_CHECKED = 3  # trajectories
 
 
 class _Forecast(NamedTuple):
-    """Where one lies in the dataset, and the place along it of each lead, in frames of the data."""
+    """Where one lies in the dataset, and the place along it of each lead, in frames of the data.
+
+    Lead 0 is the last given frame, which some hold.
+    """
 
     where: dict[str, int]
     leads: dict[int, int]
+    is_start_known: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Outside:
         self, case: Case, leads: Sequence[int], names: Sequence[str], ending: str = "", **picks: int
     ) -> Float[np.ndarray, "member frame *space channel"]:
         """With an `ending`, of the variables that go with the fields, such as `_truth`, as one member."""
-        where, places = self.forecasts[case.trajectory][case.start]
+        where, places, _ = self.forecasts[case.trajectory][case.start]
         dims = self.layout.dims
         wanted, back = np.unique([places[lead] for lead in leads], return_inverse=True)
         is_run = wanted[-1] - wanted[0] == len(wanted) - 1
@@ -123,16 +130,17 @@ def line_up(
             for each in range(dataset.sizes[dims["start"]] if "start" in dims else 1):
                 where = {dims[role]: index for role, index in [("trajectory", place), ("start", each)] if role in dims}
                 told = {key: label.isel(where, missing_dims="ignore") for key, label in labels.items()}
-                given, frames = find_frames(told, dataset.sizes[dims["lead"]], truth, start, usual_start, stride)
-                leads = {frame + 1 - given: at for at, frame in enumerate(frames.tolist()) if frame >= given > 0}
-                if leads and own.setdefault(given, _Forecast(where, leads)).where != where:
+                given, frames, known = find_frames(told, dataset.sizes[dims["lead"]], truth, start, usual_start, stride)
+                leads = {frame + 1 - given: at for at, frame in enumerate(frames.tolist()) if frame + 1 >= given > 0}
+                if any(leads) and own.setdefault(given, _Forecast(where, leads, known)).where != where:
                     raise InputError(f"two of its forecasts start from {given} frames; give `start` its coordinate")
             if not own:
                 raise InputError(f"it predicts none of the {len(truth)} frames of {truth.source}")
         outside = Outside(name, dataset, layout, forecasts, file)
-        if outside.members > MOST_MEMBERS:
-            raise InputError(f"it has {outside.members} members, and scores take at most {MOST_MEMBERS}")
+        if not 0 < outside.members <= MOST_MEMBERS:
+            raise InputError(f"it has {outside.members} members, and scores take from 1 to {MOST_MEMBERS}")
         _require_its_truth(outside, data)
+        _require_in_step(outside, data)
     return outside
 
 
@@ -161,28 +169,36 @@ def cases_in(
                     )
                 if not (common := [first for first in given if first in own and first >= (start or history)]):
                     raise InputError(f"{held}, and those of {outside[0].name} {listing(given)}")
-                if len(given := common) < (starts or 1):
-                    raise InputError(f"{held}, which leaves fewer than {starts} starts")
-        for place in np.linspace(0, len(given) - 1, starts or len(given)).round().astype(int).tolist():
+                if max(map(len, each.forecasts)) < (starts or 1):
+                    raise InputError(f"{held}, which is fewer than {starts} starts")
+                given = common
+        for place in np.linspace(0, len(given) - 1, min(starts or len(given), len(given))).round().astype(int).tolist():
             first = given[place]
             if gaps := truth.gaps(range(first - history, first + stride)):
                 raise InputError(f"{truth.source} has a gap where a forecast of {outside[0].name} starts: {gaps[0]}")
             room = (truth.stretch_at(first).stop - first) // stride
-            cases.append(
-                Case(index, first, min(room, steps or room, *(_reach(x, index, first, stride) for x in outside)))
-            )
+            most = min(room, steps or room)
+            cases.append(Case(index, first, min(_reach(each, index, first, stride, most) for each in outside)))
+    if starts and len(cases) < starts * len(data):
+        log.warning("The rows have only %d forecasts in common, and not %d", len(cases), starts * len(data))
     log.info("Scoring the starts and leads of %s", listing(each.name for each in outside))
     return cases
 
 
-def _reach(outside: Outside, trajectory: int, start: int, stride: int) -> int:
+def _reach(outside: Outside, trajectory: int, start: int, stride: int, most: int) -> int:
     leads = outside.forecasts[trajectory][start].leads
     with _lining_up(outside.name):
         if stride not in leads:
             raise InputError(
                 f"the first lead that is scored is {stride}, and its leads are {listing(leads)}, in frames"
             )
-    return next(step for step in counting(1) if (step + 1) * stride not in leads)
+        reach = next(step for step in counting(1) if (step + 1) * stride not in leads)
+        if reach < most and (later := [lead for lead in leads if lead > reach * stride and not lead % stride]):
+            raise InputError(
+                f"it has lead {min(later)} but lacks {(reach + 1) * stride}, in frames; to stop there, score "
+                f"{reach} steps"
+            )
+    return min(reach, most)
 
 
 @contextmanager
@@ -216,11 +232,33 @@ def _require_its_truth(outside: Outside, data: Sequence[Trajectory]) -> None:
         return
     for index, (truth, own) in enumerate(zip(data, outside.forecasts, strict=True)):
         start, forecast = next(iter(own.items()))
-        lead = min(forecast.leads)
+        lead = min(filter(None, forecast.leads))
         theirs = outside.read(Case(index, start, 1), [lead], outside.names, "_truth")[0]
-        ours = np.asarray(truth[start - 1 + lead :][:1].fields)[..., [*map((truth.names or ()).index, outside.names)]]
-        errors, sizes = (
-            np.nanmax(np.abs(x).reshape(-1, x.shape[-1]), axis=0, initial=0) for x in (theirs - ours, ours)
-        )
-        if (errors > 1e-3 * sizes).any():
+        if not is_close(theirs, _true_frame(outside, truth, start, lead)):
             raise InputError(f"the truth that it holds is not frame {start - 1 + lead} of {truth.source}")
+
+
+def _require_in_step(outside: Outside, data: Sequence[Trajectory]) -> None:
+    """From a few frames of the first forecasts."""
+    shifts = set()
+    for index, (truth, own) in enumerate(zip(data[:_CHECKED], outside.forecasts, strict=False)):
+        start, forecast = next(iter(own.items()))
+
+        def members(lead: int, case: Case = Case(index, start, 1)) -> np.ndarray:  # noqa: B008
+            return outside.read(case, [lead], outside.names)[:, 0]
+
+        true = partial(_true_frame, outside, truth, start)
+        if index == 0:
+            require_predicted(members, true, list(forecast.leads), forecast.is_start_known)
+        shifts.add(shift := find_shift(members, true, sorted(lead for lead in forecast.leads if lead > 0)))
+        if not shift or len(shifts) > 1:
+            return
+    raise InputError(
+        f"its frames match the truth one frame {'later' if shift > 0 else 'earlier'} far better than at their own "
+        "times, so its times or leads are shifted"
+    )
+
+
+def _true_frame(outside: Outside, truth: Trajectory, start: int, lead: int) -> Float[np.ndarray, "*space channel"]:
+    fields = np.asarray(truth[start - 1 + lead :][:1].resized(outside.grid).fields, np.float32)
+    return fields[0][..., [*map((truth.names or ()).index, outside.names)]]

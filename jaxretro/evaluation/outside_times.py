@@ -23,8 +23,9 @@ _JITTER = 0.15  # of the time between frames
 
 def find_frames(
     labels: Mapping[str, xr.Variable], count: int, truth: Trajectory, start: int | None, usual: int, stride: int
-) -> tuple[int, Int[np.ndarray, " lead"]]:
-    """The frames that one forecast was given, and the index of each that it predicts; -1 where the truth has none.
+) -> tuple[int, Int[np.ndarray, " lead"], bool]:
+    """The frames that one forecast was given; the index of each that it predicts, or -1 where the truth has none; and
+    whether the first is known, and not guessed.
 
     Args:
         labels: its coordinates and attributes, each one value or one for each lead.
@@ -52,17 +53,24 @@ def find_frames(
     if lead is not None and (lead.dtype.kind not in "iu" or "units" in lead.attrs):
         period, lead = lead if period is None else period, None
 
+    is_known = given is not None or start is not None
     if numbered is not None:
         frames = np.nan_to_num(numbered.values, nan=-1).astype(int)
+        if given is not None and lead is not None and len(set((frames + 1 - given) / np.maximum(lead.values, 1))) > 1:
+            raise InputError(f"its `lead` and its `frame` disagree on a forecast that is given {given} frames")
         frames[frames >= len(truth)] = -1
         if valid is not None and truth.interval is not None:
             _require_times(_times(valid, truth)[frames >= 0], frames[frames >= 0], truth)
+            if reference is not None and period is not None and count:
+                ends = _times(reference, truth) + _times(period, truth, since=False)
+                if np.abs(ends - _times(valid, truth)).max() > _tolerance(truth):
+                    raise InputError("its times are not those of its starts plus its lead times")
     elif valid is not None:
         frames = _frames_at(_times(valid, truth), truth, "it predicts")
     else:
         given = (start or usual) if given is None else given
         if not 0 < given <= len(truth):
-            return given, np.full(count, -1)
+            return given, np.full(count, -1), is_known
         if period is not None:
             frames = _frames_at(_clock(truth)[given - 1] + _times(period, truth, since=False), truth, "it predicts")
         else:
@@ -71,7 +79,7 @@ def find_frames(
     if given is None:
         known = np.unique(frames[frames >= 0]).tolist() or [usual]
         given = start or max(known[0] + 1 - (known[1] - known[0] if len(known) > 1 else stride), 1)
-    return given, frames
+    return given, frames, is_known or (valid is None and (lead is not None or period is not None))
 
 
 def _whole(label: xr.Variable | None) -> int | None:
@@ -81,7 +89,7 @@ def _whole(label: xr.Variable | None) -> int | None:
 def _leads(lead: xr.Variable | None, count: int, stride: int) -> Int[np.ndarray, " lead"]:
     if lead is None and stride > 1:
         raise InputError(f"it has no times or leads, and the models' steps are {stride} frames long; give it a `lead`")
-    if lead is not None and lead.values.min() < 1:
+    if lead is not None and lead.values.min(initial=1) < 1:
         raise InputError(
             "its leads count from 0, which may be the last given frame or the first predicted one; "
             "number the predicted frames from 1"
@@ -107,22 +115,29 @@ def _frames_at(times: Float[np.ndarray, " lead"], truth: Trajectory, what: str) 
     errors = np.abs(clock[frames] - times)
     steps = np.abs(np.diff(times))
     found = errors <= min(_tolerance(truth), steps[steps > 0].min(initial=np.inf) / 2.01)
-    if not found.any() and (len(times) > 1 or clock.min() <= times[0] <= clock.max()) and np.isfinite(times).any():
+    near = errors <= _tolerance(truth)
+    passed = (clock[frames] >= times.min(initial=np.inf)) & (clock[frames] <= times.max(initial=-np.inf))
+    # Times that drift off the truth's pass by its frames. Those in a gap are further from any.
+    missed = passed & ~np.isin(frames, frames[near]) & (errors <= (truth.interval or 1) / 2)
+    is_off = not found.any() and np.isfinite(times).any() and (len(times) > 1 or clock.min() <= times[0] <= clock.max())
+    if is_off or missed.any():
         have = f"times from {clock[0]:g} to {clock[-1]:g}, {truth.interval:g} apart" if truth.interval else ""
         raise InputError(
-            f"{what} time {times[0]:g}, where {truth.source} has no frame: "
+            f"{what} time {times[0 if is_off else missed.argmax()]:g}, where {truth.source} has no frame: "
             f"it has {have or f'no times, so its frames go by their numbers, 0 to {len(truth) - 1}'}"
         )
     return np.where(found, frames, -1)
 
 
 def _require_times(times: Float[np.ndarray, " lead"], frames: Int[np.ndarray, " lead"], truth: Trajectory) -> None:
-    """Only of the first frame, since a forecast goes on evenly where the truth has a gap."""
+    """Of the first frame, and roughly of the step: a forecast goes on evenly where the truth does not."""
     if not len(frames):
         return
     rounding = float(np.spacing(np.float32(abs(times[0])))) * (np.float32(times[0]) == times[0])
-    if not abs(times[0] - (true := _clock(truth)[frames[0]])) <= _tolerance(truth) + rounding:
-        raise InputError(f"it has frame {frames[0]} at time {times[0]:g}, and {truth.source} has it at time {true:g}")
+    for time, frame, slack in zip(times, frames, (1, 3), strict=False):
+        is_off = not abs(time - (true := _clock(truth)[frame])) <= slack * (_tolerance(truth) + rounding)
+        if is_off and not truth.gaps(range(min(frames[0], frame), frame + 1)):
+            raise InputError(f"it has frame {frame} at time {time:g}, and {truth.source} has it at time {true:g}")
 
 
 def _times(label: xr.Variable, truth: Trajectory, since: bool = True) -> Float[np.ndarray, "..."]:

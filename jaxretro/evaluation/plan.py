@@ -71,7 +71,9 @@ class EvaluationPlan:
         """For each case, which independent sample it is part of: its trajectory, or of a few long runs a block."""
         runs = self.by_trajectory
         counts = [_count_blocks(cases, self.stride) for cases in runs]
-        if len(runs) >= FEWEST_TRAJECTORIES or min(counts) < FEWEST_TRAJECTORIES:
+        if len(runs) == 1:  # too few for a verdict, maybe, but one would give intervals of no width
+            counts = [max(counts[0], min(len(self.cases), 2))]
+        elif len(runs) >= FEWEST_TRAJECTORIES or min(counts) < FEWEST_TRAJECTORIES:
             counts = [1] * len(runs)
         return [
             first + place * count // len(cases)
@@ -131,6 +133,11 @@ def make_plan(
     if outside:
         cases = cases_in(outside, data, history, stride, start, starts, steps)
     else:
+        if len(data) == 1 and steps is None and (starts or 1) >= FEWEST_TRAJECTORIES:
+            # Forecasts that do not overlap can each be a block.
+            first = start or history
+            room = sum(max(each.stop - max(each.start + history, first), 0) for each in data[0].stretches)
+            steps = max(room // stride // (starts or 1), 1)
         cases = plan_cases(data, history, stride, start, 1 if starts is None else starts, steps)
     require_suited(sims, binding, data, cases, climate)
     unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride

@@ -1,7 +1,7 @@
 """A user's functions of a frame, such as a Nusselt number, and what they are given."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,10 +60,23 @@ class _Named:
             return others[key]
         raise InputError(f"a frame has no {key!r}; it has {listing([*self.names, *self.axes, *others], 32)}")
 
+    def __contains__(self, key: object) -> bool:
+        return key in (
+            (*self.names, *self.axes, *self.scalars, *self._constants) if isinstance(key, str) else self[...]
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        """Python would index until it fails, which JAX's arrays never do."""
+        return iter(self[...])
+
     def average(self, values: Any) -> Any:
-        """The mean of `(*space)` values over the fluid, with each cell weighted by its size."""
-        xp = np if isinstance(self, np.ndarray) else jnp
-        return (xp.where(self.weights > 0, values, 0) * self.weights).mean()
+        """The mean of `(*space)` values over the fluid, with each cell weighted by its size.
+
+        Values with further axes, such as the frame itself, keep those.
+        """
+        xp, space = np if isinstance(self, np.ndarray) else jnp, self.weights.shape
+        weights = self.weights.reshape(*space, *[1] * (xp.ndim(values) - len(space)))
+        return (xp.where(weights > 0, values, 0) * weights).mean(axis=tuple(range(len(space))))
 
 
 class Frame(_Named, np.ndarray):  # type: ignore[misc]
@@ -126,7 +139,10 @@ class Quantities:
 
     def _try(self, name: str, frame: np.ndarray, surroundings: Surroundings, source: str) -> None:
         try:
-            value = np.asarray(self._call(name, frame, surroundings), float)
+            given = self._call(name, frame, surroundings)
+            if given is None or np.iscomplexobj(given):
+                raise TypeError(f"it gives {given}, and not a real number")
+            value = np.asarray(given, float)
         except Exception as error:
             raise InputError(
                 f"the quantity {name} fails on a frame of {source}, an array of {by(frame.shape)} that also gives "
@@ -163,7 +179,13 @@ class Quantities:
         finite = (np.isfinite(chunk) | ~fluid[..., None]).reshape(*values.shape, -1).all(axis=-1)
         for place in zip(*np.nonzero(finite), strict=True):
             with np.errstate(all="ignore"):
-                values[place] = np.reshape(self._call(name, chunk[place], surroundings), ())
+                try:
+                    values[place] = np.reshape(self._call(name, chunk[place], surroundings), ())
+                except Exception as error:
+                    raise InputError(
+                        f"the quantity {name} fails on a later frame: {type(error).__name__}: {error}. "
+                        "Let it give NaN where it is not defined"
+                    ) from error
         return values
 
     def _call(self, name: str, values: np.ndarray, surroundings: Surroundings) -> Any:

@@ -107,18 +107,24 @@ class Evaluation:
     def baseline(self) -> str:
         """Unless chosen: the best free ensemble, if there are such and a model is an ensemble too.
 
-        Else the best deterministic model, else the first model, and for a lone one the best free baseline. Where all
-        are deterministic, the best is the candidate, and so the runner-up is the baseline.
+        Else the best forecast from elsewhere beside a simulator, else the best deterministic model, else the first
+        model, and for a lone one the best free baseline. Where all are deterministic simulators, the best is the
+        candidate, and so the runner-up is the baseline.
         """
         if self.chosen_baseline is not None:
             return self.chosen_baseline
         if len(self.simulators) == 1:
             return self.best(self.free_baselines)
         deterministic = [model for model in self.simulators if self.members(model) == 1]
+        outside = [model for model in self.simulators if self.is_outside(model)]
+        outside = outside if outside != self.simulators else []
+        free = [model for model in self.models if model in FREE_ENSEMBLES]
+        if free and deterministic != self.simulators:
+            return self.best(free)
+        if outside:
+            return self.best(outside)
         if deterministic == self.simulators:
             deterministic.remove(self.best(deterministic))
-        elif free := [model for model in self.models if model in FREE_ENSEMBLES]:
-            return self.best(free)
         return self.best(deterministic or self.simulators[:1])
 
     @cached_property
@@ -141,6 +147,10 @@ class Evaluation:
 
     def members(self, model: str) -> int:
         return int(self.scores["members"].sel(model=model))
+
+    def is_outside(self, model: str) -> bool:
+        """Whether it was given as a forecast, and not rolled out here."""
+        return "outside" in self.scores.coords and bool(self.scores["outside"].sel(model=model))
 
     def per_trajectory(self, model: str, metric: str) -> Float[np.ndarray, " trajectory"]:
         """For each of the `samples`, the unweighted mean over leads and fields."""

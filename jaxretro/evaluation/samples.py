@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float, Int
+from scipy.special import fdtrc
 
 from jaxretro.scores import bootstrap
 from jaxretro.scores.bootstrap import TABLE_LEVEL, Interval
@@ -34,6 +36,27 @@ def independent(scores: xr.Dataset) -> xr.Dataset:
     variables = {name: joined(str(name), each.variable) for name, each in scores.data_vars.items()}
     coords = labels.assign_coords(trajectory=np.arange(len(firsts))).coords
     return xr.Dataset(variables, coords, scores.attrs).transpose("model", "trajectory", ...)
+
+
+def runs_differ(
+    scores: Float[np.ndarray, "model trajectory start"], blocks: Int[np.ndarray, "trajectory start"]
+) -> bool:
+    """Whether the blocks of one run score more alike than those of different runs, by an F test of each row.
+
+    Then they are not independent.
+    """
+    runs, count = len(blocks), int(blocks.max()) + 1
+    if runs in (1, count):
+        return False
+    with np.errstate(all="ignore"):
+        means = [
+            np.stack([scores[:, run, own == block].mean(axis=1) for block in np.unique(own[own >= 0])], 1, dtype=float)
+            for run, own in enumerate(blocks)
+        ]
+        within = sum(each.var(axis=1) * each.shape[1] for each in means)
+        between = np.concatenate(means, axis=1).var(axis=1) * count - within
+        chances = fdtrc(runs - 1, count - runs, (between / (runs - 1)) / (within / (count - runs)))
+    return bool((100 * len(scores) * chances < 100 - TABLE_LEVEL).any())
 
 
 def median_over(scores: xr.DataArray, level: int = TABLE_LEVEL) -> xr.DataArray:

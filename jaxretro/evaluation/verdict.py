@@ -132,14 +132,19 @@ def _in_words(gain: Interval, count: int) -> str:
 def _doubts(evaluation: Evaluation) -> list[str]:
     count, samples, method, doubts = evaluation.count, evaluation.sample_name, evaluation.scores.attrs, []
     if count < FEWEST_TRAJECTORIES:
-        more = " One long run counts as several with many starts and few steps." * (count == 1)
-        doubts.append(
-            f"A 95% interval takes at least {FEWEST_TRAJECTORIES} trajectories, and this scores {count}.{more}"
-        )
+        is_one_run = evaluation.unseen.sizes["trajectory"] == 1
+        more = " One long run counts as several with many starts and few steps." * is_one_run
+        doubts.append(f"A 95% interval takes at least {FEWEST_TRAJECTORIES} {samples}, and this scores {count}.{more}")
     elif count < _ENOUGH_TRAJECTORIES:
         doubts.append(f"With only {count} {samples} the intervals are wide, so a small difference goes unseen.")
     if method.get("precision", "none") != "none" and min(map(evaluation.members, evaluation.simulators)) > 1:
         doubts.append("No free ensemble is among the rivals: for those, give a deterministic checkpoint too.")
+    if (varied := method.get("perturbed_model")) in evaluation.models:
+        own = [row for row in evaluation.simulators if evaluation.members(row) == 1 and not evaluation.is_outside(row)]
+        if compare(evaluation, best := evaluation.best(own), varied) == "better":
+            doubts.append(
+                f"The free ensembles are made of {varied}, but {best} is better: give it last, for stronger rivals."
+            )
     if method["climate"] == "scored":
         doubts.append("Climatology draws from the trajectories that are scored, which flatters it.")
     if (chosen_on := method.get("perturbation_chosen_on")) == "untuned":

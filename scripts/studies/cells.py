@@ -35,7 +35,8 @@ class Cell(NamedTuple):
 class ScoringConfig:
     members: Annotated[int, Field(ge=2, le=MOST_MEMBERS)]
     start: PositiveInt
-    perturbation: NonNegativeFloat | None = None
+    perturbation: NonNegativeFloat | None
+    symmetries: bool
 
 
 @settings

@@ -86,7 +86,7 @@ def _score(out: Path, cell: Cell, config: CellConfig, models: dict[str, Simulato
             start=scoring.start,
             seed=cell.seed,
             perturbation=scoring.perturbation if FINETUNED in models else 0,
-            symmetries=None if FINETUNED in models else False,
+            symmetries=None if scoring.symmetries and FINETUNED in models else False,
         )
     for name in models:
         free = [row for row in evaluation.free_baselines if row not in FREE_ENSEMBLES or name == FINETUNED]

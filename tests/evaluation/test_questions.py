@@ -14,6 +14,7 @@ from jaxretro.core.cells import cell_weights
 from jaxretro.evaluation.copies import find_copies
 from jaxretro.evaluation.pictures import draw_field
 from jaxretro.evaluation.plan import make_plan
+from jaxretro.evaluation.quantities import Quantities, Surroundings
 from jaxretro.evaluation.results import Evaluation
 from jaxretro.evaluation.verdict import reach_verdict
 from jaxretro.scores.intervals import central_interval
@@ -174,8 +175,43 @@ def test_starts_are_averaged_within_trajectories_and_a_long_run_is_cut_into_bloc
     np.testing.assert_allclose(evaluation.per_trajectory("m", "crps"), scores["crps"][0].mean(axis=(1, 2, 3)), 1e-5)
     assert len(np.unique(scores["spread"].sel(model="m", lead=1))) == 2 * 3 * 2  # each start has its own noise
 
-    long = evaluate({"m": Walker()}, walks(1, 41, 6), members=2, starts=8, steps=4)
-    assert (long.count, long.sample_name) == (8, "blocks")
+    long = evaluate({"m": Walker()}, walks(1, 41, 6), members=2, starts=10)
+    assert (long.count, long.sample_name, long.scores.sizes["lead"]) == (10, "blocks", 4)
+    assert make_plan({"m": Walker()}, data[:1], data, 2, None, 6, starts=4).blocks() == [0, 0, 1, 1]
+
+    alike = [Trajectory(np.diff(each.fields, axis=0), names=("u", "v")) for each in walks(2, 42, 6)]
+    unlike = [alike[0], Trajectory(3 * alike[1].fields, names=("u", "v"))]
+    counts = [evaluate({"m": Walker()}, each, members=2, starts=8, steps=4).count for each in (alike, unlike)]
+    assert counts == [16, 2]
+
+
+def test_one_field_s_spread_does_not_make_up_for_another_s(known):
+    def with_fields(*models):
+        scores = [
+            known[2].scores.sel(model=[model, "persistence", "climatology"]).assign_coords(field=[model])
+            for model in models
+        ]
+        scores = [each.assign_coords(model=["m", "persistence", "climatology"]) for each in scores]
+        return xr.concat(scores, "field", data_vars="minimal", coords="minimal", compat="override")
+
+    verdict = reach_verdict(Evaluation(with_fields("narrow", "wide"), None))
+    assert "near 1" not in " ".join(verdict.findings)
+    assert "for narrow (overconfident), 1.3" in verdict.caveats[0]
+
+
+def test_quantities_may_ask_for_a_field_loop_over_a_frame_and_average_all_of_it():
+    example = runs(1)[0]
+    functions = {
+        "asks": lambda frame: frame["u"].max() if "u" in frame and "v" not in frame else 0.0,
+        "loops": lambda frame: max(float(cell[0]) for cell in frame),
+        "whole": lambda frame: frame.average(frame.fields**2),
+    }
+    values = Quantities(functions, ["u"], example)(example.fields[None, :1], Surroundings.of(example))
+    u = example.fields[0, :, 0]
+    np.testing.assert_allclose(values[0, 0], [u.max(), u.max(), np.average(u**2, weights=cell_weights(example))], 1e-5)
+    for wrong in (None, 1j):
+        with pytest.raises(InputError, match="not a real number"):
+            Quantities({"q": lambda frame, wrong=wrong: wrong}, ["u"], example)
 
 
 def test_intervals_over_the_blocks_of_one_run_cover_though_its_windows_overlap():

@@ -36,7 +36,7 @@ def test_the_rival_is_the_best_free_ensemble_with_its_amplitude_chosen_on_valida
     tried, roll_out = [], amplitude.roll_out
     monkeypatch.setattr(amplitude, "roll_out", lambda *given: tried.append(given) or roll_out(*given))
     sim = Extrapolator()
-    still = with_arrays(sim, {"output.kernel": 0 * sim.output.kernel[...]})
+    still = with_arrays(sim, {"output.kernel": 0 * sim.output.kernel[...], "output.bias": 0 * sim.output.bias[...]})
     models, data = {"base": still, "ours": jaxretro.retrofit(still, key=jax.random.key(0))}, standing(8, 0)
     options = {"climate": standing(50, 1), "symmetries": True}
     evaluation = evaluate(models, data, validation=standing(8, 2, jump=0.5), **options)
@@ -44,13 +44,20 @@ def test_the_rival_is_the_best_free_ensemble_with_its_amplitude_chosen_on_valida
     assert evaluation.models == ["base", "ours", "ours+symmetries", "persistence", "climatology", *free]
     method = evaluation.scores.attrs
     assert (method["perturbation"], method["perturbation_with_symmetries"]) == (0.5, 0.5)  # not the test data's 0.3
-    assert len(tried) == 2 * 8 // 4
+    assert len(tried) == 2 * 8 // 2  # at most half of each row's, on so small a grid
     assert reach_verdict(evaluation).headline == "ours is worse than the best free ensemble (perturbed)."
 
     assert jaxretro.choose_perturbation(still, data[:2], climate=options["climate"]) == 0.3
     for validation, said in [(None, "0.1 is untuned"), (data, "chosen on trajectories that are scored")]:
         verdict = reach_verdict(evaluate({"base": still}, data[:1], validation=validation, symmetries=False))
         assert said in verdict.caveats[-1]
+
+
+def test_the_trials_do_not_depend_on_the_chunks():
+    data, sim = walks(1, 100, 2**14), Walker()
+    plan = make_plan({"m": sim}, data, data, 16, None, None)
+    for chunk in (1, 64):
+        assert amplitude.plan_trials(dataclasses.replace(plan, chunk=chunk), sim, data, 16).lengths == (25,)
 
 
 def test_a_calibrated_model_and_its_file_are_scored_with_their_conformal_intervals(tmp_path):
@@ -154,11 +161,20 @@ def test_files_line_up_and_given_frames_are_not_scored(tmp_path):
         (OLD, "no forecast of trajectory 1 of /d/test/a.h5"),
         (OLD.assign_attrs(source="trajectory 0 of /d/valid/a.h5"), "no forecast of trajectory 0"),
         (EXACT.assign_coords(lead=[0, 1, 2]), "its leads count from 0"),
-        (EXACT.assign_coords(lead=[2, 3, 4]), "the first lead that is scored is 1, and its leads are 2, 3, 4"),
+        (EXACT.isel(lead=[1, 2]), "the first lead that is scored is 1, and its leads are 2, 3"),
         (EXACT.assign_coords(start=[20, 50]), "it predicts none of the 9 frames"),
         (DATED.assign_coords(start=DATED.start + 3 * HOURS), "starts at time 33, where .* has no frame"),
         (FIRST.assign_coords(time=[1.0, 2, 3]), "it predicts time 1, where .* has times from 24 to 72, 6 apart"),
         (FIRST.assign_coords(time=[30.0, 36, 42], frame=("time", [2, 3, 4])), "it has frame 2 at time 30"),
+        (FIRST.assign_coords(time=[24.0, 30, 36]), "it begins at the time of the truth's first frame, but not with"),
+        (FIRST.assign_coords(time=[36.0, 42.7, 49.4]), "it predicts time 49.4"),
+        (EXACT.assign_coords(lead=[1, 2, 4]), "it has lead 4 but lacks 3"),
+        (EXACT.assign_coords(start=[1, 4]), "one frame later far better"),
+        (EXACT.assign_coords(start=[3, 6]), "its first lead is the last given frame"),
+        (EXACT.assign_coords(start=[3, 6]) + 0.1, "one frame earlier far better"),
+        (FIRST.assign_coords(time=[36.0, 42, 48]) + xr.DataArray([0, 0, 1], dims="time"), "how many it was given"),
+        (EXACT.assign_coords(lead=[2, 3, 4], frame=EXACT.start + EXACT.lead - 1), "`lead` and its `frame` disagree"),
+        (EXACT.expand_dims(member=0), "it has 0 members"),
         (__file__, "is no forecast that xarray can open"),
     ],
 )
@@ -167,9 +183,18 @@ def test_a_forecast_that_does_not_line_up_is_refused_with_the_cause(source, caus
         read_back(source)
 
 
+def test_persistence_and_models_of_the_wrong_speed_are_not_taken_for_shifted():
+    data = [Trajectory(np.arange(9.0)[:, None, None] * np.ones((1, 4, 1)), names=["u"])]
+    for speed in (0, 0.5, 0.8, 1.3, 2):
+        values = speed * data[0].fields[1:, :, 0]
+        assert line_up("theirs", xr.Dataset({"u": (("lead", "x"), values)}), data, None, 1, 1).members == 1
+
+
 def test_a_model_is_scored_from_the_starts_of_its_own_file_as_that_is():
     sim, data = Extrapolator(time_stride=2), [Trajectory(x.reshape(9, 12, 1), names=["u"]) for x in FIELDS]
     dataset = jaxretro.forecast_dataset(sim, data, starts=2, steps=2)
-    scores = evaluate({"model": sim, "file": dataset}, data, members=2, perturbation=0).scores
+    evaluation = evaluate({"model": sim, "file": dataset}, data, members=2, perturbation=0)
+    assert (evaluation.candidate, evaluation.baseline) == ("model", "file")
+    scores = evaluation.scores
     assert (scores["start"].values.tolist(), scores["lead"].values.tolist()) == ([3, 5], [2, 4])
     np.testing.assert_allclose(scores["crps"].sel(model="file"), scores["crps"].sel(model="model"), rtol=1e-5)
