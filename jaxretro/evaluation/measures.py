@@ -66,11 +66,13 @@ def ensemble_sizes(members: int) -> list[int]:
     return [*(2**power for power in range(int(members - 1).bit_length())), members]
 
 
-@partial(jax.jit, static_argnames="walls")
-def measure_truth(truth: Frames, weights: Weights, walls: tuple[int, ...]) -> TruthMeasures:
-    profiles = tuple(grid.profile(truth, axis, weights) for axis in walls)
+@partial(jax.jit, static_argnames="questions")
+def measure_truth(truth: Frames, weights: Weights, questions: Questions) -> TruthMeasures:
+    profiles = tuple(grid.profile(truth, axis, weights) for axis in questions.walls)
     points = jnp.full(len(truth), truth[0, ..., 0].size if weights is None else jnp.count_nonzero(weights))
-    return TruthMeasures(*grid.grid_moments(truth, weights), amplitude_spectrum(truth[None], weights), profiles, points)
+    return TruthMeasures(
+        *grid.grid_moments(truth, weights), _spectrum(truth[None], weights, questions), profiles, points
+    )
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -105,7 +107,7 @@ def measure_forecast(
         jnp.stack([papers_scores(forecast[:size]) for size in ensemble_sizes(len(forecast))], axis=2),
         metrics.energy_score(forecast, truth, **on_grid),
         metrics.peak_error(forecast, truth, **on_grid),
-        amplitude_spectrum(forecast, weights),
+        _spectrum(forecast, weights, questions),
         metrics.rank_histogram(forecast, truth, tie_breaks, **on_grid) if is_ensemble else None,
         bounds and coverage_and_width(*bounds, truth, weights),
         *grid.members_moments(forecast, weights),
@@ -124,6 +126,11 @@ def measure_quantities(
         jnp.stack(central_interval(values, LEVEL), axis=-1),
         _outcomes(values[:, :, None], truth[:, None], events, None),
     )
+
+
+def _spectrum(forecast: Chunk, weights: Weights, questions: Questions) -> Float[Array, "frame channel bin"]:
+    """Weights only mark solid cells here, and filling those takes half as long again."""
+    return amplitude_spectrum(forecast, weights if questions.has_solid else None)
 
 
 def _outcomes(forecast: Chunk, truth: Frames, events: tuple[Event, ...], weights: Weights) -> Outcomes | None:

@@ -23,11 +23,12 @@ class Event(NamedTuple):
 
 
 class Questions(NamedTuple):
-    """It is static under `jit`. `walls` are the space axes that have one."""
+    """It is static under `jit`. `walls` are the space axes that have one, and `has_solid` says if any trajectory has."""
 
     walls: tuple[int, ...] = ()
     field_events: tuple[Event, ...] = ()
     quantity_events: tuple[Event, ...] = ()
+    has_solid: bool = True
 
     @property
     def events(self) -> tuple[Event, ...]:
@@ -51,7 +52,7 @@ def ask(
         return tuple(Event(name, names.index(name), x) for name in values if name in names for x in values[name])
 
     walls = {axis for each in data for axis, ends in enumerate(each.boundaries or ()) if Boundary.WALL in ends}
-    return Questions(tuple(sorted(walls)), events(fields), events(quantities))
+    return Questions(tuple(sorted(walls)), events(fields), events(quantities), any(each.has_solid for each in data))
 
 
 def _numbers(name: str, given: float | Sequence[float]) -> list[float]:

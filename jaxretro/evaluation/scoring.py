@@ -217,7 +217,7 @@ def _launch(
     for part in task.parts:
         truth, filming = jnp.asarray(plan.truth(trajectory, case.start, part)), index == 0 and film.wants(part)
         tie_breaks = measures.draw_tie_breaks(key, part.start, truth.shape)
-        of_truth = measures.measure_truth(truth, weights, questions.walls)
+        of_truth = measures.measure_truth(truth, weights, questions)
         if around:
             of_truth = of_truth._replace(quantities=quantities(truth[None], around)[0])
         of_rows, shots = {}, {}

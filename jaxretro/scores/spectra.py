@@ -8,7 +8,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxretro.scores.grid import Weights, counted, grid_axes, grid_mean, member_sum, per_frame, unit_of, without_offset
+from jaxretro.scores.grid import Weights, counted, grid_axes, member_sum, per_frame, plain_mean, unit_of, without_offset
 from jaxretro.scores.metrics import Forecast
 
 _NYQUIST = 0.5
@@ -35,7 +35,7 @@ def amplitude_spectrum(forecast: Forecast, weights: Weights = None) -> Float[Arr
     def mode_power(member: Array) -> Array:
         member = without_offset(member, fluid) / unit
         if fluid is not None:
-            mean = jnp.expand_dims(grid_mean(member, fluid), grid_axes(member))
+            mean = jnp.expand_dims(plain_mean(member, fluid), grid_axes(member))
             member = counted(member - mean, fluid) / jnp.sqrt(fluid.mean())
         modes = jnp.fft.rfftn(jnp.moveaxis(member, -1, 1), axes=range(2, member.ndim))
         return modes.real**2 + modes.imag**2
