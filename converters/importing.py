@@ -69,6 +69,8 @@ def from_torch(
     call = parse(_Call, {"history": history, "predicts": predicts, "scalars": _several(scalars)}, "from_torch")
     wanted: Mapping[str, int | None] | tuple[Site, ...] | None = _patterns(sites)
     data = _trajectories(data)
+    if binding is not None and not (isinstance(binding, Binding) and binding.channels):
+        raise InputError("binding= takes a jaxretro.Binding with channels, such as standardising_binding(data) gives")
     if trained is not None:
         if not isinstance(trained, Imported):
             raise InputError(f"trained= takes a simulator from from_torch, and not a {type(trained).__name__}")
@@ -95,7 +97,7 @@ def from_torch(
             weights=weights,
             graph=graph,
         )
-        sim = blank(Imported, config, binding, trained and trained.noise_config)
+        sim = blank(Imported, config, binding, trained.noise_config if trained else None)
         named = {sim.weight_name(index): jax.device_put(array) for index, array in enumerate(arrays)}
         sim = with_arrays(sim, (named_arrays(trained) if trained else {}) | named)
         difference = comparison.require_agreement(sim, module, inputs)
@@ -129,8 +131,6 @@ def _trajectories(data: Sequence[Trajectory] | Trajectory) -> Sequence[Trajector
 def _examples(data: Sequence[Trajectory], binding: Binding, call: _Call) -> list[np.ndarray]:
     """The module's arguments for two samples: from the middle of the first trajectory, and the end of the last."""
     span = binding.span(call.history)
-    if not binding.channels:
-        raise InputError("the binding has no channels")
     if not (long := [each for each in data if len(each) >= span]):
         raise InputError(f"a history of {call.history} needs {span} frames, and no trajectory has that many")
     samples = []

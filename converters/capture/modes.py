@@ -7,6 +7,7 @@ times less work than the transforms, and no whole spectrum is ever held.
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from jaxretro.converters.capture.rules import sliced
 Places = Mapping[int, tuple[int, ...]]
 
 _MOST_MODES = 64  # on one axis; an FFT is as quick for more
+_LONGEST_AXIS = 2**13  # the matrices are stored
 _DEEPEST = 32
 
 
@@ -26,6 +28,7 @@ def with_partial_transforms(result: Value) -> Value:
     rewriter = _Rewriter()
     for value in needed_by(result):
         rewriter.new[value] = rewriter.rewritten(value)
+    _support.cache_clear()
     return rewriter.new[result]
 
 
@@ -43,7 +46,7 @@ class _Rewriter:
         if value.op == "irfft":
             modes, axes, last = value.arguments
             places = {axis: tuple(sorted(_support(modes, axis))) for axis in axes}
-            if _are_few(places, modes) and all(places.values()) and places[axes[-1]][-1] <= last // 2:
+            if _are_few(places, modes) and places[axes[-1]][-1] <= last // 2:
                 return _from_modes(self.picked(modes, places), places, value.shape)
         if not value.op:
             return value
@@ -55,7 +58,7 @@ class _Rewriter:
         def of(operand: Value, axis: int = -1, at: Sequence[int] = ()) -> Value:
             return self.picked(operand, {**places, axis: tuple(at)} if at else places, depth + 1)
 
-        match (value.op, *value.arguments) if depth < _DEEPEST else None:
+        match _pattern(value, depth):
             case ("rfft", x, axes) if set(axes) == set(places):
                 modes = self.first_stage(self.new[x], axes[-1], places[axes[-1]])
                 for axis in axes[:-1]:
@@ -76,13 +79,15 @@ class _Rewriter:
                     for inside, run in itertools.groupby(places[axis], written.__contains__)
                 ]
                 return _joined(parts, axis)
-        whole = (
-            self.new[value] if value in self.new else emit(value.op, self.new[value.arguments[0]], *value.arguments[1:])
-        )
+        whole = self.new[value]
         for axis, at in places.items():
             runs = [[place for _, place in run] for _, run in itertools.groupby(enumerate(at), lambda x: x[1] - x[0])]
             whole = _joined([sliced(whole, axis, run[0], run[-1] + 1) for run in runs], axis)
         return whole
+
+
+def _pattern(value: Value, depth: int) -> Any:
+    return (value.op, *value.arguments) if depth < _DEEPEST else None
 
 
 def _joined(parts: list[Value], axis: int) -> Value:
@@ -90,10 +95,9 @@ def _joined(parts: list[Value], axis: int) -> Value:
 
 
 def _are_few(places: Places, spectrum: Value) -> bool:
-    counts = {axis: len(at) for axis, at in places.items()}
-    return 0 < min(counts.values()) <= max(counts.values()) <= _MOST_MODES and any(
-        count < spectrum.shape[axis] for axis, count in counts.items()
-    )
+    pairs = [(len(at), spectrum.shape[axis]) for axis, at in places.items()]
+    are_small = all(0 < count <= _MOST_MODES and length <= _LONGEST_AXIS for count, length in pairs)
+    return are_small and any(count < length for count, length in pairs)
 
 
 def _spectrum(value: Value) -> Value | None:
@@ -105,13 +109,14 @@ def _spectrum(value: Value) -> Value | None:
     return value if value.op == "rfft" and axes <= set(value.arguments[1]) else None
 
 
+@functools.cache  # a write reads its target twice
 def _support(value: Value, axis: int, depth: int = 0) -> set[int]:
     """The places along the axis at which the value may be other than zero."""
 
     def of(operand: Value) -> set[int]:
         return _support(operand, axis, depth + 1)
 
-    match (value.op, *value.arguments) if depth < _DEEPEST else None:
+    match _pattern(value, depth):
         case ("full", _, 0, _):
             return set()
         case ("roll", x, along, shift):

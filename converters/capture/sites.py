@@ -98,7 +98,8 @@ def survey(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> dict[Place, O
 def _probe(y: torch.Tensor, axis: int) -> torch.Tensor:
     """A few lines of entries along the axis."""
     y, generator = y.movedim(axis, 0), torch.Generator().manual_seed(0)
-    return y[:, *(torch.randint(size, (_PROBES,), generator=generator) for size in y.shape[1:])].clone()
+    places: list[Any] = [torch.randint(size, (_PROBES,), generator=generator) for size in y.shape[1:]]
+    return y[:, *places].clone()
 
 
 def automatic_places(module: nn.Module, outputs: Mapping[Place, Output]) -> list[Place]:

@@ -112,8 +112,8 @@ def _given(program: ExportedProgram, module: nn.Module) -> tuple[dict[fx.Node, A
         if spec.kind == InputKind.USER_INPUT:
             values[node] = Value(Type("float32", tuple(node.meta["val"].shape)), name=next(inputs))
         else:
-            tensor: Any = tensors[spec.target] if spec.target in tensors else program.constants[str(spec.target)]
-            values[node] = parameters.get(tensor, tensor)
+            given: Any = tensors[spec.target] if spec.target in tensors else program.constants[str(spec.target)]
+            values[node] = parameters.get(given, given)
     return values, {weights[tensor]: keys for tensor, keys in names.items()}
 
 
