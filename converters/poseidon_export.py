@@ -69,7 +69,7 @@ def _hooks(sim: Poseidon) -> Iterator[Hook]:
 
 def _fields(sim: Poseidon) -> dict[str, Any] | None:
     config, binding = sim.config, sim.binding
-    if binding.by_position and config.inputs != config.outputs:
+    if config.absent or (binding.by_position and config.inputs != config.outputs):
         return None
     predicts = "scaled_change" if config.output == "increment" and not binding.by_position else "state"
     keywords = {"time": config.lead_time} if config.conditioned else {}

@@ -96,11 +96,8 @@ def main() -> int:
         parser.error(f"{arguments.family} brings its own PyTorch modules, and takes no --upstream")
     if arguments.upstream and not (arguments.upstream / family.MARKER).is_file():
         parser.error(f"{arguments.upstream} is not a copy of {family.UPSTREAM}")
-    if (
-        family.UPSTREAM
-        and not arguments.upstream
-        and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM))
-    ):
+    needs_copy = family.UPSTREAM and not all(word.startswith(("layout", "tenfold")) for word in arguments.only or [""])
+    if needs_copy and not arguments.upstream and (arguments.compiled or set(arguments.variants or ()) & set(UPSTREAM)):
         parser.error("upstream's variants need --upstream")
 
     gpu, machine = isolated("spawn", math.inf, device)

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxretro._util.settings import parse
 from jaxretro.core.origins import Opened
-from jaxretro.core.scales import FILE, completed, is_complete, still_valid
+from jaxretro.core.scales import FILE, completed, compute_statistics, is_complete, still_valid
 from jaxretro.core.trajectory import PLAIN, Measure, Statistics, Trajectory
 from jaxretro.data.reading.contents import DataFile, Field, channels_of
 from jaxretro.data.reading.folders import is_store
@@ -40,22 +40,20 @@ class DatasetOrigin(Opened):
     @classmethod
     def of(cls, source: Source, first: DataFile, opener: Callable[[Source, str], Any]) -> "DatasetOrigin":
         told = parse(Layout, source.told, source.description)
-        is_as_stored = not (told.splits or told.mask or told.files) and all(
-            new == old for new, old in told.chosen.items()
-        )
-        is_lone = (
-            is_store(source.path) and source.root == source.path.parent and (first.layout != WELL or bool(told.splits))
-        )
+        is_renamed = any(new != old for new, old in told.chosen.items())
+        is_filled = told.fill_value is not None and not math.isnan(told.fill_value)
+        is_as_stored = not (told.splits or told.mask or told.files or is_filled or is_renamed)
+        is_file = is_store(source.path) and source.root == source.path.parent
+        is_lone = is_file and (
+            first.layout != WELL or bool(told.splits)
+        )  # The Well's files share their folder's scales
         in_memory = source.path == IN_MEMORY
         return cls(
             name=first.name or ("data" if in_memory else source.path.stem if is_lone else source.root.name),
             root=source.root,
             fields=first.fields,
             identity=(source if in_memory else source.path if is_lone else None, repr(told)),
-            has_own_statistics=first.layout == WELL
-            and is_as_stored
-            and math.isnan(told.fill_value or math.nan)
-            and told.fill_value != 0,
+            has_own_statistics=first.layout == WELL and is_as_stored,
             source=source,
             opener=opener,
             symmetries=told.symmetries,
@@ -74,7 +72,7 @@ class DatasetOrigin(Opened):
         return self.opener(self.source.whole, name) if name in self.source.whole.splits else None
 
     def computed(self, data: Sequence[Trajectory], measure: Measure) -> Statistics:
-        return kept_statistics(data, measure)
+        return (compute_statistics if self.source.path == IN_MEMORY else kept_statistics)(data, measure)
 
     @property
     def statistics(self) -> Statistics | None:

@@ -47,10 +47,10 @@ def find_axes(store: Store, arrays: dict[str, Array], layout: Known) -> list[Dim
     if not (series := {name: array for name, array in wanted.items() if array in gridded and array.having("time")}):
         if gridded and not any(len(array.dims) > 2 and array.having(None) for array in wanted.values()):
             raise steady(f"{listing(gridded, 3)} has no time dimension")
-        raise unexplained(store, layout)
+        raise InputError("no task varies in space") if layout.labelled else unexplained(store, layout)
     most = max((array.having("space") for array in series.values()), key=len)
     if len(most) > 3 or len({dim.name for dim in most}) < len(most):
-        raise InputError(f"there must be one to three different space axes, not {listing(most)}; name them in `axes`")
+        raise InputError(f"there must be one to three different space axes, not {listing(most)}; see `dimensions`")
     fitting = [
         name for name, array in series.items() if lies_on(array, most) and len(array.having("space")) == len(most)
     ]
