@@ -35,6 +35,7 @@ nav:
   - Measurements:
       - demo.md
       - rayleigh_benard.md
+      - pytorch_models.md
       - results.md
       - study.md
       - performance.md
