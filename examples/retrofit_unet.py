@@ -28,7 +28,7 @@ def main(out, steps=300):
     arrays = {"train": drifting_waves(64, seed=0), "test": drifting_waves(16, seed=1)}
     names = ["height"]  # in the order of the arrays' channels, which a dataset need not keep
     jaxretro.write_well(f"{out}/data", arrays, names=names, boundaries=["periodic", "periodic"])
-    train, test = (jaxretro.open_well(f"{out}/data", split) for split in arrays)
+    train, test = (jaxretro.open_data(f"{out}/data", split) for split in arrays)
 
     binding = jaxretro.standardising_binding(train, names=names)
     base = UNetSimulator(pretrained(binding.normalise(arrays["train"]), steps), binding)

@@ -84,7 +84,7 @@ def test_tutorial_page(tutorial, monkeypatch):
 @pytest.mark.usefixtures("well")
 def test_readme_page(tutorial, capsys):
     jaxretro.save(tutorial.sim, "runs/rb")
-    made = run(*examples("README.md", "python"))
+    made = run(examples("README.md", "python")[1])
     assert made.forecast.shape == (16, 4, 16, 16, 1)
     np.testing.assert_array_equal(made.truth, tutorial.test[0][6:10].fields)
     assert 0 < float(capsys.readouterr().out) < abs(made.forecast - made.truth[None]).mean()
@@ -200,6 +200,8 @@ def test_pytorch_tutorial_page(tmp_path, monkeypatch):
     assert scope["forecast"].shape == (16, 10, 16, 16, 1)
     assert scope["forecast"].std(dim=0).min() > 0
     assert 0.7 < scope["covered"] < 1
+    short = run(examples("README.md", "python")[0].replace("300", "20"), model=scope["model"])
+    assert short.forecast.shape == scope["forecast"].shape
 
 
 def test_every_page_with_python_has_a_test_above():

@@ -56,7 +56,7 @@ def train(
 
     Args:
         sim: the simulator to start from; it is left as it was.
-        data: trajectories, such as `open_well` gives.
+        data: trajectories, such as `open_data` gives.
         config: a `TrainConfig`, or a mapping of its settings.
         validation: trajectories on which to report the loss, and the scores of a few rollouts.
         out: a run folder for metrics and checkpoints. The same call again resumes from its latest checkpoint.
