@@ -82,7 +82,8 @@ def _describe_checkpoint(folder: Path) -> Iterator[str]:
     yield f"  Fields: {fields if binding.channels else 'those of the data that it meets'}"
     yield f"  Constant fields: {listing(binding.of_constants.names, _ALL)}"
     yield f"  Time stride: {binding.time_stride}" + (f"; grid: {by(binding.grid)}" if binding.grid else "")
-    yield f"  Interval between frames: {binding.interval or 'not recorded'}"
+    unit = f" {binding.time_unit}" if binding.step and binding.time_unit else ""
+    yield f"  Interval between frames: {binding.interval or 'not recorded'}{unit}"
     yield f"  Calibration: {description.calibration or 'none'}"
     if description.family:
         sim = checkpoint.described(description, folder)

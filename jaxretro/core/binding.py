@@ -13,7 +13,7 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import settings
 from jaxretro.core.averaging import Resampling
 from jaxretro.core.cells import MASK
-from jaxretro.core.clock import agree
+from jaxretro.core.clock import agree, common_interval, converted
 from jaxretro.core.trajectory import Trajectory, in_solid
 
 Transform = Literal["identity", "log", "log10", "log1p", "log_eps", "arcsinh", "asinh", "zeros_like"]
@@ -54,6 +54,7 @@ class Binding:
     A raw checkpoint, which knows no names or scales, takes bare arrays `by_position`.
 
     `interval` is the time between the frames that `time_stride` counts. Training fills it in, unless it is `any`.
+    `time_unit` is its unit, such as `hours`, if the data named one.
     """
 
     channels: tuple[Channel, ...] = ()
@@ -63,23 +64,36 @@ class Binding:
     resampling: Resampling = "average"
     by_position: bool = False
     interval: PositiveFloat | Literal["any"] | None = None
+    time_unit: str | None = None
 
     @property
     def step(self) -> float | None:
         """The time that one step covers, if that is fixed."""
         return None if self.interval is None or self.interval == "any" else self.interval * self.time_stride
 
+    def interval_of(self, trajectory: Trajectory) -> float | None:
+        """In our unit of time."""
+        return trajectory.interval and converted(trajectory.interval, trajectory.time_unit, self.time_unit)
+
+    def timed_by(self, data: Sequence[Trajectory]) -> "Binding":
+        """With the data's interval and its unit, unless we have one."""
+        if self.step:
+            return self
+        own = dataclasses.replace(self, time_unit=data[0].time_unit)
+        return dataclasses.replace(own, interval=self.interval or common_interval(map(own.interval_of, data)))
+
     def paced(self, trajectory: Trajectory) -> "Binding":
         """With the time stride at which the trajectory's frames are one step apart."""
-        step, interval = self.step, trajectory.interval
+        step, interval = self.step, self.interval_of(trajectory)
         if step is None or interval is None or agree(self.time_stride * interval, step):
             return self
         stride = round(step / interval)
         if not agree(stride * interval, step):
+            unit = f" {self.time_unit}" if self.time_unit and trajectory.time_unit else ""
             raise InputError(
-                f"{trajectory.source} has frames {interval:.4g} apart, but this simulator takes steps of {step:.4g}, "
-                "which is no whole multiple of that. If the data's times are right, train it for them with "
-                "interval=data, or for all with interval=any; in Python, from sim.with_interval(None) or ('any')"
+                f"{trajectory.source} has frames {interval:.4g}{unit} apart, but this simulator takes steps of "
+                f"{step:.4g}, which is no whole multiple of that. If the data's times are right, train it for them "
+                "with interval=data, or for all with interval=any; in Python, from sim.with_interval(None) or ('any')"
             )
         return dataclasses.replace(self, time_stride=stride, interval=step / stride)
 

@@ -80,7 +80,7 @@ class Calibration:
 
     def holds(self, binding: Binding, trajectory: Trajectory, perturbation: float | None, symmetries: bool) -> bool:
         """Whether these forecasts are of the kind that it was fitted on. The log says why not, once."""
-        step = trajectory.interval and trajectory.interval * binding.time_stride
+        step = (interval := binding.interval_of(trajectory)) and interval * binding.time_stride
         if binding.channels != self.channels:
             cause = "other fields or scales"
         elif step and self.step and not agree(step, self.step):

@@ -11,6 +11,30 @@ from jaxtyping import Bool, Float
 _STEP_JITTER = 0.15
 #: and the mean steps of two trajectories this far from each other.
 _INTERVAL_JITTER = 0.06
+#: The units of time that NetCDF files have. xarray picks the longest that fits, so it differs from file to file.
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "nanosecond ns": 1e-9,
+        "microsecond us": 1e-6,
+        "millisecond ms": 1e-3,
+        "second sec s": 1,
+        "minute min": 60,
+        "hour hr h": 3600,
+        "day d": 86400,
+    }.items()
+    for name in (*names.split(), names.split()[0] + "s")
+}
+
+
+def unit_of(units: str) -> str | None:
+    """That of durations, for times in `hours since 2000-01-01` or the like. None if it converts to no other."""
+    return next((word for word in units.lower().split()[:1] if word in _SECONDS), None)
+
+
+def converted(interval: float, unit: str | None, wanted: str | None) -> float:
+    """As it is, if either unit is unknown."""
+    return interval * _SECONDS[unit] / _SECONDS[wanted] if unit in _SECONDS and wanted in _SECONDS else interval
 
 
 def agree(interval: float, other: float) -> bool:

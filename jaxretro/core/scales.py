@@ -11,7 +11,6 @@ from jaxtyping import Float
 
 from jaxretro._util.errors import InputError, listing
 from jaxretro.core.binding import Binding, Channel
-from jaxretro.core.clock import common_interval
 from jaxretro.core.origins import Opened
 from jaxretro.core.spans import frames_per_read
 from jaxretro.core.trajectory import PLAIN, Measure, Origin, Statistics, Trajectory
@@ -98,11 +97,7 @@ def standardising_binding(
         delta_std = usable_scale(delta_std, math.hypot(mean, std), std)
         return dataclasses.replace(constant(name), delta_mean=delta_mean, delta_std=delta_std)
 
-    return Binding(
-        channels=tuple(map(varying, names)),
-        constants=tuple(map(constant, constant_names)),
-        interval=common_interval(trajectory.interval for trajectory in data),
-    )
+    return Binding(channels=tuple(map(varying, names)), constants=tuple(map(constant, constant_names))).timed_by(data)
 
 
 def usable_scale(scale: float, size: float, spread: float = 0.0) -> float:

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.averaging import RESAMPLERS, Resampling
 from jaxretro.core.cells import MASK, solid_under
-from jaxretro.core.clock import Clock
+from jaxretro.core.clock import Clock, unit_of
 from jaxretro.core.symmetries import Symmetries
 
 
@@ -217,6 +217,11 @@ class Trajectory:
     def interval(self) -> float | None:
         """The usual time from one frame to the next, if the times tell it."""
         return self._clock.interval
+
+    @property
+    def time_unit(self) -> str | None:
+        """That of `interval`, such as `hours`, if the dataset names one."""
+        return unit_of(self.dataset.attributes_of("time").get("units", ""))
 
     @property
     def stretches(self) -> list[range]:

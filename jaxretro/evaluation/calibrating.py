@@ -76,7 +76,7 @@ def calibrate(
     cases = plan_cases(data, binding.span(raw.history_length), raw.time_stride, start, starts, steps)
     for case in cases:
         checked_conditions(raw, data[case.trajectory][: case.start], raw.history_length)
-    step = _common_step(data, raw.time_stride)
+    step = _common_step(data, binding)
     if perturbation and climate is None:
         climate = data[0].dataset.split("train")
     options: dict[str, Any] = {"perturbation": perturbation, "climate": climate, "symmetries": symmetries}
@@ -116,15 +116,15 @@ def _checked(sim: Simulator, validation: Sequence[Trajectory], members: int, see
     return data
 
 
-def _common_step(data: Sequence[Trajectory], stride: int) -> float | None:
-    interval = common_interval(trajectory.interval for trajectory in data)
+def _common_step(data: Sequence[Trajectory], binding: Binding) -> float | None:
+    interval = common_interval(map(binding.interval_of, data))
     for trajectory in data:
-        if interval and trajectory.interval and not agree(trajectory.interval, interval):
+        if interval and (own := binding.interval_of(trajectory)) and not agree(own, interval):
             raise InputError(
-                f"{trajectory.source} has frames {trajectory.interval:.4g} apart, and others {interval:.4g}, "
+                f"{trajectory.source} has frames {own:.4g} apart, and others {interval:.4g}, "
                 "so their leads differ; calibrate on trajectories of one kind"
             )
-    return interval and interval * stride
+    return interval and interval * binding.time_stride
 
 
 def _floor(binding: Binding, frames: Trajectory) -> Float[np.ndarray, " channel"]:

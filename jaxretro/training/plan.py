@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from jaxretro._util.devices import on_cpu
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import unparse
-from jaxretro.core.clock import common_interval
 from jaxretro.core.family import is_built_in
 from jaxretro.core.observation import Encoded, window_latents
 from jaxretro.core.simulator import Simulator
@@ -188,7 +187,8 @@ def _with_interval(sim: Simulator, data: Sequence[Trajectory], is_free: bool) ->
     """A model learns the step of its data, unless it has one. One that is bound to no fields is bound to no step."""
     if not sim.frames_per_call or not sim.binding.channels:
         return sim
-    return sim.with_interval("any" if is_free else sim.binding.interval or common_interval(x.interval for x in data))
+    sim = sim.with_interval("any") if is_free else sim
+    return sim.with_binding(sim.binding.timed_by(data))
 
 
 def _require_precise_weights(sim: Simulator, groups: dict[str, Group]) -> None:

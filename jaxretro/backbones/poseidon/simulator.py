@@ -245,7 +245,11 @@ def _fit(config: PoseidonConfig, data: Sequence[Trajectory], before: Binding) ->
     side = min(*config.grid, min(first.grid) // 2 * 2)
     grid = (side, side) if config.grid[0] == config.grid[1] else config.grid
     binding = dataclasses.replace(
-        standardising_binding(data), grid=grid, time_stride=before.time_stride, interval=before.interval
+        standardising_binding(data),
+        grid=grid,
+        time_stride=before.time_stride,
+        interval=before.interval,
+        time_unit=before.time_unit,
     )
     outputs, residual = len(binding.channels), config.residual and config.output == "state"
     return dataclasses.replace(

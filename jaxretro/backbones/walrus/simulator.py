@@ -177,7 +177,7 @@ class Walrus(Simulator):
     def _bound(self, data: Sequence[Trajectory], training: bool) -> "Walrus":
         binding = bind_fields(self.config, data, self.time_stride, training)
         if not self.binding.channels:  # one that is bound to other fields has the interval of another system
-            binding = dataclasses.replace(binding, interval=self.binding.interval)
+            binding = dataclasses.replace(binding, interval=self.binding.interval, time_unit=self.binding.time_unit)
         log_transforms(binding)
         return self.with_binding(binding, find_dataset(self.config, data[0]).history)
 
