@@ -1,10 +1,15 @@
 """What leaves a system's trajectories as likely as they were."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 
 from jaxretro._util.settings import Table, settings
+
+Axes = Annotated[
+    tuple[str, ...] | Literal["all"],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) and value != "all" else value),
+]
 
 
 @settings
@@ -20,8 +25,8 @@ class Symmetries:
         vectors: the components, in the order of the axes, of each vector that is not named as `velocity_x` is.
     """
 
-    flips: tuple[str, ...] | Literal["all"] = ()
-    rolls: tuple[str, ...] | Literal["all"] = ()
+    flips: Axes = ()
+    rolls: Axes = ()
     swaps: Literal["none", "equal", "all"] = "none"
     periods: Table[PositiveInt] = ()
     pseudoscalars: tuple[str, ...] | None = None

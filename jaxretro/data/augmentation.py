@@ -20,8 +20,11 @@ from jaxretro.core.trajectory import Boundary, Trajectory
 from jaxretro.data.symmetry import Symmetry, channels_of, tensors
 
 _DRAWS_PER_COPY = 16
-_COMPONENT = re.compile(r"[uvw](o|\d+)?|([uvb]|vel|velocity)[xyz]", re.IGNORECASE)
-_PSEUDOSCALAR = re.compile(r"vort|omega|zeta|psi|stream_?function|helicity", re.IGNORECASE)
+_COMPONENT = re.compile(
+    r"[uvw](o|\d+|_\w+|_?(vel|wind)\w*)?|([uvb]|vel|velocity)[xyz123]|\w+_[xyzuvw012]|\w*(east|north|up)ward\w*",
+    re.IGNORECASE,
+)
+_PSEUDOSCALAR = re.compile(r"\w*vort|omega|zeta|psi|curl|stream_?function|helicity", re.IGNORECASE)
 
 
 Augment = Literal["symmetries", "none", "upstream", "rotations"] | Symmetries
@@ -112,7 +115,8 @@ def augmentation_for(augment: Augment, trajectory: Trajectory) -> Augmentation:
     if not (chosen.flips or chosen.rolls or chosen.swaps != "none"):
         return _augmentation(Symmetries(), axes, grid)
     # What the fields are does not depend on which symmetries are chosen.
-    facts = {key: getattr(chosen, key) or getattr(declared, key) for key in ("periods", "pseudoscalars", "vectors")}
+    keys = ("periods", "pseudoscalars", "vectors")
+    facts = {key: getattr(declared, key) for key in keys if getattr(chosen, key) == getattr(Symmetries(), key)}
     chosen, widths = replace(chosen, **facts), dict(zip(axes, cell_widths(trajectory), strict=True))
     mirrored = [axis for axis, each in widths.items() if each is None or np.allclose(each, each[::-1], 1e-2)]
     periodic = [axis for axis, pair in zip(axes, ends, strict=False) if set(pair) == {Boundary.PERIODIC}]
@@ -128,7 +132,7 @@ def augmentation_for(augment: Augment, trajectory: Trajectory) -> Augmentation:
     if flips or chosen.swaps != "none":
         _require_known_fields(chosen, names, trajectory)
         if augment == "symmetries" and trajectory.dataset.symmetries:
-            _require_parities(declared, names or (), trajectory.source)
+            require_parities(declared, trajectory)
     return _augmentation(replace(chosen, flips=flips, rolls=rolls), axes, grid)
 
 
@@ -174,12 +178,20 @@ def _require_known_fields(symmetries: Symmetries, names: tuple[str, ...] | None,
         raise InputError(f"a symmetry cannot turn {listing(parts)} of {source} without all other components")
 
 
-def _require_parities(declared: Symmetries, names: tuple[str, ...], source: str) -> None:
+def require_parities(declared: Symmetries, trajectory: Trajectory) -> None:
     """Some names suggest a vector or a pseudoscalar, but do not prove one: u and v are also concentrations."""
-    if declared.vectors is None and len(parts := list(filter(_COMPONENT.fullmatch, names))) > 1:
+    axes, source = trajectory.axes, trajectory.source
+    names = (*(trajectory.names or ()), *(trajectory.constant_names or ()))
+    whole = {name for tensor in tensors(names, axes, declared) for name in tensor}
+    parts = [name for name in names if name not in whole and _COMPONENT.fullmatch(name)]
+    if declared.vectors is None and len(parts) >= min(len(axes), 2):
+        if len(parts) == len(axes):  # u goes with x or the longitude, which files often store last
+            usual = sorted(axes, key=lambda axis: "x" if "lon" in axis else "y" if "lat" in axis else axis.lower())
+            parts = [sorted(parts)[usual.index(axis)] for axis in axes]
         raise InputError(
             f"to flip or swap {source}, say whether {listing(parts)} make a vector: under symmetries, write "
-            f"`vectors: [[{', '.join(parts)}]]` with one component for each axis, in their order, or `vectors: []`"
+            f"`vectors: [[{', '.join(parts)}]]` with the components along {listing(axes)} in that order, "
+            "or `vectors: []`"
         )
     if declared.pseudoscalars is None and (odd := list(filter(_PSEUDOSCALAR.match, names))):
         raise InputError(

@@ -25,7 +25,8 @@ _NEGLIGIBLE = 0.1
 def contradictions(data: Sequence[Trajectory]) -> Iterator[str]:
     """A line for each flip, roll or swap that the data clearly breaks. No line is no proof."""
     first = data[0]
-    tried = dict(augmentation_for("symmetries", first).generators(first))
+    # An image with other boundaries than the data's has nothing to be compared with.
+    tried = dict(augmentation_for("symmetries", first).within(first, None).generators(first))
     if not tried or first.names is None:
         return
     chosen = (data[index] for index in np.unique(np.linspace(0, len(data) - 1, _TRAJECTORIES).astype(int)))
@@ -34,11 +35,13 @@ def contradictions(data: Sequence[Trajectory]) -> Iterator[str]:
     if len(samples) < 2:
         return
     centre = np.nanmean(samples[0].fields, axis=tuple(range(len(first.grid) + 1)), dtype=np.float64)
-    plain, *images = np.array([list(_summaries(each, list(tried.values()), centre)) for each in samples]).swapaxes(0, 1)
+    plain, *changes = np.array([list(_summaries(each, list(tried.values()), centre)) for each in samples]).swapaxes(
+        0, 1
+    )
     over = (0, *range(1, plain.ndim - 2))
     variance = (plain[..., 1, :].mean(over) - plain[..., 0, :].mean(over) ** 2).clip(0)
-    for name, image in zip(tried, images, strict=True):
-        differences = (image - plain).reshape(len(plain), -1, 2, len(first.names))
+    for name, change in zip(tried, changes, strict=True):
+        differences = change.reshape(len(plain), -1, 2, len(first.names))
         size, error = np.abs(differences.mean(axis=0)), differences.std(axis=0, ddof=1) / len(plain) ** 0.5
         clear = size > stats.t.isf(_FALSE_ALARMS / (2 * size.size * len(tried)), len(plain) - 1) * error
         # Parts of one run share its slow patterns, so only what is as large as the field itself counts there.
@@ -58,11 +61,15 @@ def _parts(trajectory: Trajectory, count: int) -> Iterator[Trajectory]:
 def _summaries(
     trajectory: Trajectory, symmetries: list[Symmetry], centre: Float[np.ndarray, " channel"]
 ) -> Iterator[Float[np.ndarray, "*block 2 channel"]]:
-    """Of the frames, and then of each image."""
+    """Of the frames, and then how each image changes them, in the cells that are solid in neither."""
+
+    def moments(frames: np.ndarray) -> np.ndarray:
+        values = frames - centre
+        return np.stack([values.mean(axis=0), (values**2).mean(axis=0)], axis=-2)
+
     frames, blocks = np.ascontiguousarray(trajectory.fields), [min(size, _BLOCKS) for size in trajectory.grid]
-    for symmetry in (None, *symmetries):
-        image = frames.copy()
-        if symmetry is not None:
-            symmetry.move(frames, trajectory.names or (), trajectory.axes, image)
-        values = np.nan_to_num(image - centre)
-        yield average_down(np.stack([values.mean(axis=0), (values**2).mean(axis=0)], axis=-2), blocks, 0)
+    plain, image = moments(frames), np.empty_like(frames)
+    yield average_down(np.nan_to_num(plain), blocks, 0)
+    for symmetry in symmetries:
+        symmetry.move(frames, trajectory.names or (), trajectory.axes, image)
+        yield average_down(np.nan_to_num(moments(image) - plain), blocks, 0)

@@ -20,7 +20,7 @@ from jaxretro.core.purity import purely
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.symmetries import Symmetries
 from jaxretro.core.trajectory import Trajectory
-from jaxretro.data.augmentation import Augmentation, augmentation_for
+from jaxretro.data.augmentation import Augmentation, augmentation_for, require_parities
 from jaxretro.layers.chunks import map_frames
 
 History = Float[Array, "member time *space channel"]
@@ -80,6 +80,8 @@ def advance_sampled(
 def _group(sim: Simulator, trajectory: Trajectory, symmetries: Symmetries | bool) -> Augmentation:
     """Those that keep the grid and the boundaries, on which the compiled program depends."""
     group = augmentation_for(symmetries if isinstance(symmetries, Symmetries) else "symmetries", trajectory)
+    if isinstance(symmetries, Symmetries) and len(group.orientations) > 1:
+        require_parities(group.orientations[0].declared, trajectory)
     return group.within(sim.binding.regrid(trajectory), None if sim.binding.by_position else sim.names or None)
 
 
