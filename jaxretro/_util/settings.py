@@ -60,6 +60,10 @@ def unparse(value: Any) -> dict[str, Any]:
 class _Loader(yaml.SafeLoader):
     """Reads 1e-4 as a number and refuses a repeated key, as YAML 1.2 does."""
 
+    def peek(self, index: int = 0) -> str:
+        """A tab, or a no-break space from a web page, looks like a space. PyYAML would take neither for one."""
+        return " " if (character := super().peek(index)) in "\t\xa0" else character
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         # Here, since later the keys that `<<` brings in, which may be overridden, look like the mapping's own.
         node, seen = super().compose_mapping_node(anchor), set()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.trajectory import Trajectory
 from jaxretro.data.origin import DatasetOrigin
 from jaxretro.data.reading.contents import DataFile, channels_of
+from jaxretro.data.reading.folders import splits_named
 from jaxretro.data.reading.frames import FileReader, StoredFields, StoredSolid
 from jaxretro.data.reading.layout import SPLIT_NAMES, WELL
 from jaxretro.data.reading.source import Source
@@ -89,7 +91,7 @@ def open_data(path: "str | os.PathLike[str] | xr.Dataset", split: str | None = N
 
     Args:
         path: a dataset's folder, one file, a `dataset.yaml`, or an `xarray.Dataset`.
-        split: `train`, `valid` or `test`. Data without splits takes none, or counts as `train`.
+        split: `train`, `valid` or `test`. Data with one split needs none, and data without counts as `train`.
         **description: keys of `dataset.yaml`, such as `boundaries`, in place of the file's.
     """
     return _open_split(Source(path, description), split)
@@ -118,6 +120,10 @@ def find_splits(path: Path) -> tuple[str, ...]:
 
 def _open_split(source: Source, split: str | None) -> Dataset:
     split = SPLIT_NAMES.get(split or "", split)
+    if split is None and len(source.splits) == 1:
+        (split,) = source.splits
+    if not source.splits and split in splits_named(source.path.relative_to(source.root)):  # it lies in that split
+        split = None
     if source.splits and split not in source.splits:
         asked = "needs a split" if split is None else f"has no split {split!r}"
         raise InputError(f"{source.path} {asked}; it has {listing(source.splits)}")
@@ -154,6 +160,9 @@ def _aligned(file: DataFile, first: DataFile) -> DataFile:
         raise InputError(f"the grids differ: {first} has {by(first.grid)}, and {file} has {by(file.grid)}")
     if any(axis in ours and ours.index(axis) != place for place, axis in enumerate(file.coordinates)):
         raise InputError(f"the axes differ: {first} has {listing(ours)}, and {file} has {listing(theirs)}")
+    for axis in set(ours) & set(theirs):
+        if math.prod(each.coordinates[axis][0, -1] - each.coordinates[axis][0, 0] for each in (file, first)) < 0:
+            raise InputError(f"{first} and {file} store {axis} in opposite directions; choose those of one in `files`")
     for name, attributes in file.attributes.items():
         units = {each.get("units") for each in (attributes, first.attributes.get(name, {}))} - {None}
         if name != "time" and len(units) > 1:

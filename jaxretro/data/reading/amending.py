@@ -1,7 +1,6 @@
 """Adding to what a file holds what its description says, alike for every layout."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,9 @@ from jaxretro._util.errors import InputError, listing
 from jaxretro.core.components import components, find_tensors
 from jaxretro.core.trajectory import Boundaries, Boundary
 from jaxretro.data.reading.arrays import Store
-from jaxretro.data.reading.contents import DataFile, Field, channels_of
+from jaxretro.data.reading.contents import MASK_NAMES, DataFile, Field, channels_of
 from jaxretro.data.reading.folders import matches
 from jaxretro.data.reading.layout import Layout
-
-_MASK_NAMES = re.compile(r".*mask.*|land|lsm|obstacles?|solid|fluid|wet|ocean|sea", re.IGNORECASE)
 
 
 def amended(file: DataFile, layout: Layout, store: Store | None, label: str) -> DataFile:
@@ -77,7 +74,7 @@ def _choose(file: DataFile, new: str, old: str) -> Iterator[tuple[Field, Sequenc
 def _masks(file: DataFile, mask: str | None) -> tuple[Field, ...]:
     lone = [field for field in file.constant if len(field.channels) == 1]
     if mask is None:
-        return tuple(field for field in lone if _MASK_NAMES.fullmatch(field.name))
+        return tuple(field for field in lone if MASK_NAMES.search(field.name))
     if not (named := [field for field in lone if mask.removeprefix("not ") in (field.name, field.array.key)]):
         raise InputError(
             f"`mask` names {mask.removeprefix('not ')}, but must be a field that is constant in time; "

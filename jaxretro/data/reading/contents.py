@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,9 @@ from jaxtyping import Float
 
 from jaxretro.core.trajectory import Boundaries
 from jaxretro.data.reading.arrays import Array
+
+#: Found in the name of a constant field that may mark solid cells.
+MASK_NAMES = re.compile(r"mask|(?<![a-z])(land|lsm|obstacles?|walls?|solid|fluid|wet|ocean|sea)(?![a-z])", re.I)
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,18 @@ from jaxretro.data.reading.arrays import Array, Dim, Role, Store
 from jaxretro.data.reading.layout import Known
 
 _NAMES: dict[Role, str] = {
-    "time": r"t|times?|time_counter|(ocean|sim|valid)_time|time_?steps?|frames?|snapshots?",
-    "trajectory": r"traj(ectory|ectories)?|(sample|member|reali[sz]ation|run|case|sim|simulation|seed)(s|_id)?"
-    r"|ensemble|batch",
+    "time": r"t|times?|time_counter|(ocean|sim|valid)_time|time_?steps?|frames?|snapshots?|dates?"
+    r"|n_?(t|times?|frames)",
+    "trajectory": r"(n_?)?(traj(ectory|ectories)?|(sample|member|reali[sz]ation|run|case|sim|simulation|seed"
+    r"|experiment|episode)(s|_id)?)|ens(emble)?|batch|number",
     "channel": r"channels?|fields?|variables?",
-    "component": r"components?|vector|",
+    "component": r"comp(onents?)?|vector|",
     "space": r"n?[xyz][123cfhtuvw]?|[xyz]_\w+|r?lat|r?lon|latitude|longitude|r|theta|phi|lev|plev|level|depth|height"
     r"|i|j|rows?|cols?|width|south_north|west_east|bottom_top|(xi|eta|s)_rho",
 }
+#: Time, unless another dimension is: beside that, they are a forecast's leads.
+_STEPS = {"step", "steps", "iteration"}
+_TIMES = re.compile("t|times?|(sim|valid)_time")
 
 
 def role_by_name(name: str) -> Role | None:
@@ -44,6 +48,9 @@ def with_roles(store: Store, layout: Known) -> Store:
         renames = {dim.name: new for dim, new in zip(store.arrays[key].dims, names, strict=True) if dim.name} | renames
     if layout.time in present - {None}:
         renames = {str(layout.time): "time"} | renames
+    dims_of_file = (dim for array in store.arrays.values() for dim in array.dims)
+    if (steps := present & _STEPS) and not any(_role(dim, store, layout, False) == "time" for dim in dims_of_file):
+        renames = renames if "time" in renames.values() else dict.fromkeys(map(str, steps), "time") | renames
     arrays = {}
     for key in [*(key for key in table if key in listed), *store.arrays]:
         array = store.arrays[key]
@@ -114,4 +121,8 @@ def find_times(store: Store, layout: Known, dim: Dim) -> Array | None:
     if layout.time not in (None, dim.name):
         raise InputError(f"`time` names {layout.time}, but the arrays are {listing(store.arrays)}")
     found = (store.arrays.get(key or "") for key in (dim.coordinate, dim.name))
-    return next((array for array in found if array and array.is_real), None)
+    own = next((array for array in found if array and array.is_real), None)
+    if own and _TIMES.fullmatch(own.key):
+        return own
+    lists = (array for array in store.arrays.values() if array.is_real and array.shape == (dim.size,))
+    return next((each for each in lists if _TIMES.fullmatch(each.key) and each.dims[0].name in (None, dim.name)), own)

@@ -46,7 +46,7 @@ def find_axes(store: Store, arrays: dict[str, Array], layout: Known) -> list[Dim
     gridded = [array for array in wanted.values() if array.having("space") and not array.having(None)]
     if not (series := {name: array for name, array in wanted.items() if array in gridded and array.having("time")}):
         if gridded and not any(len(array.dims) > 2 and array.having(None) for array in wanted.values()):
-            raise steady(f"{listing(gridded, 3)} has no time dimension")
+            raise steady(f"{listing(gridded, 3)} has no time dimension", layout)
         raise InputError("no task varies in space") if layout.labelled else unexplained(store, layout)
     most = max((array.having("space") for array in series.values()), key=len)
     if len(most) > 3 or len({dim.name for dim in most}) < len(most):
@@ -70,8 +70,15 @@ def lies_on(array: Array, axes: Sequence[Dim]) -> bool:
     return array.is_real and not array.having(None) and own <= {(dim.name, dim.size) for dim in axes}
 
 
-def steady(reason: str) -> InputError:
-    return InputError(f"this is steady data: {reason}. A simulator needs frames that follow each other in time")
+def steady(reason: str, layout: Known) -> InputError:
+    hint = (
+        "; if each file is a piece of one run, write `join: time` in dataset.yaml, "
+        "and if this one holds another's constant fields, `join: fields`"
+    )
+    return InputError(
+        f"this is steady data: {reason}. A simulator needs frames that follow each other in time"
+        + hint * (not layout.join and not layout.steady)
+    )
 
 
 def _require_values(name: str, array: Array, arrays: dict[str, Array]) -> None:

@@ -13,6 +13,7 @@ from jaxretro.data.reading.layout import SPLIT_NAMES, SPLITS, find_description
 #: Of a folder with several kinds, only the first is read, since the others are mostly copies or results.
 _KINDS = ((".hdf5", ".h5", ".hdf", ".he5"), (".nc", ".nc4", ".cdf", ".netcdf"), (".zarr",), (".npy",))
 _DEEPEST = 3
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def is_store(path: Path) -> bool:
@@ -37,16 +38,27 @@ def find_files(path: Path, patterns: Sequence[str]) -> dict[str | None, list[Pat
     return _by_name(files, path)
 
 
+def splits_named(path: Path) -> set[str]:
+    """By the words in `flow_test.npy`, `TrainData.h5` or `testset/a.nc`."""
+    words = (re.sub("(set|data)$", "", word.lower()) for word in _WORD.findall(str(path)))
+    return {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+
+
+def require_none_held_out(files: Sequence[Path], root: Path) -> None:
+    """Of files that all count as `train`. One called `test` may be held out, or only a trial."""
+    held = [file for file in files if splits_named(file.relative_to(root)) & {"valid", "test"}]
+    if 0 < len(held) < len(files):
+        name = held[0].relative_to(root)
+        split = min(splits_named(name) - {"train"})
+        raise InputError(
+            f"{held[0]} is named after a split, but other files in {root} are not. Say in dataset.yaml whether it is "
+            f'held out: `splits: {{{split}: ["{name.as_posix()}"]}}`, or an empty `splits:`'
+        )
+
+
 def _by_name(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
     """`train.nc` and `flow_test.npy` would otherwise both be trained on."""
-    named = {
-        file: {
-            SPLIT_NAMES[word]
-            for word in re.findall("[a-z]+", str(file.relative_to(root)).lower())
-            if word in SPLIT_NAMES
-        }
-        for file in files
-    }
+    named = {file: splits_named(file.relative_to(root)) for file in files}
     present = {split for splits in named.values() for split in splits}
     if len(present) < 2 or all(len(splits) > 1 for splits in named.values()):
         return {None: files}

@@ -108,6 +108,10 @@ def _zarr(path: Path) -> Store:
     store, driver = xarray_store(data, path), "zarr3" if (path / "zarr.json").is_file() else "zarr"
     arrays = dict(sorted(store.arrays.items()))  # zarr lists them in the order that they happen to load
     for key, array in store.arrays.items():
+        if driver == "zarr" and array.attributes.get("_FillValue") == 0 and "scale_factor" not in array.attributes:
+            # Zarr 2 has one value for missing cells and unwritten chunks, and by default that is a plain zero.
+            attributes = {name: value for name, value in array.attributes.items() if name != "_FillValue"}
+            arrays[key] = array = dataclasses.replace(array, attributes=attributes)
         if array.is_real and len(array.dims) > 1:
             with suppress(ValueError):
                 spec = {"driver": driver, "kvstore": {"driver": "file", "path": str(path / key)}}

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxretro._util.errors import InputError
-from jaxretro.data.reading.arrays import PACKING, Array, Dim, Held, Role, Store
+from jaxretro.data.reading.arrays import PACKING, Array, Dim, Held, Reader, Role, Store
 from jaxretro.data.reading.blocks import Index
+from jaxretro.data.reading.contents import MASK_NAMES
 from jaxretro.data.reading.dimensions import find_times
 from jaxretro.data.reading.layout import Known
 from jaxretro.data.reading.times import in_units
@@ -46,13 +47,41 @@ class _Joined:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, self.axis)
 
 
+@dataclass(frozen=True, eq=False)
+class _Frame:
+    """Puts a dimension of one frame before an array's own."""
+
+    reader: Reader
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.reader.paths
+
+    def read(self, index: Index) -> np.ndarray:
+        return np.asarray(self.reader.read(index[1:]))[None]
+
+
+def _as_frame(store: Store, layout: Known) -> Store:
+    """A snapshot, which has no time dimension. Its lone numbers, such as its time, are then one for each frame."""
+    most = max((len(array.having("space")) for array in store.arrays.values()), default=0)
+    grid = {*layout.coordinates.values(), *(dim.name for array in store.arrays.values() for dim in array.dims)}
+    arrays = dict(store.arrays)
+    for key, array in store.arrays.items():
+        is_field = len(array.having("space")) == most and key not in grid and not MASK_NAMES.search(key)
+        if (is_field and key != (layout.mask or "").removeprefix("not ")) or (array.is_real and not array.dims):
+            dims = (Dim(1, "time", role="time"), *array.dims)
+            arrays[key] = dataclasses.replace(array, dims=dims, reader=_Frame(array.reader), chunk=None)
+    return dataclasses.replace(store, arrays=arrays)
+
+
 def join(stores: Sequence[Store], layout: Known) -> Store:
     """Files that hold the same arrays follow each other, and those that hold others stand side by side."""
+    if layout.join == "time" and not any(array.having("time") for each in stores for array in each.arrays.values()):
+        stores = [_as_frame(store, layout) for store in stores]
     series = defaultdict(list)
     for store in stores:
-        series[
-            frozenset(key for key, array in store.arrays.items() if array.having("space") and len(array.dims) > 1)
-        ].append(store)
+        gridded = frozenset(key for key, array in store.arrays.items() if array.having("space") and len(array.dims) > 1)
+        series[gridded or frozenset(store.arrays)].append(store)
     whole = [
         _along_time(each, layout) if layout.join == "time" else _along_trajectories(each, layout)
         for each in series.values()

@@ -19,6 +19,7 @@ from jaxretro.data.reading.arrays import Store
 SPLITS = ("train", "valid", "test")
 #: The split that each name stands for.
 SPLIT_NAMES = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
+SPLIT_NAMES |= {"training": "train", "testing": "test"}
 WELL, PLAIN = "well", "plain"
 
 _AS_EDITORS_SAVE_IT = re.compile(r"dataset\.ya?ml(\.txt)?", re.IGNORECASE)
@@ -95,9 +96,8 @@ class Signature:
     name: str | None = None
     arrays: tuple[str, ...] = ()
 
-    def matches(self, store: Store) -> bool:
-        where = str(store.path) if _PIECE.fullmatch(store.path.stem) else store.path.name
-        if self.name and not re.search(rf"(?<![a-zA-Z0-9]){re.escape(self.name)}(?![a-zA-Z0-9])", where):
+    def matches(self, store: Store, called: str) -> bool:
+        if self.name and not _mentions(called, self.name):
             return False
         return all(
             fnmatch.filter(map(str, store.arrays.values()) if "(" in each else store.arrays, each)
@@ -137,7 +137,15 @@ def _signature(name: str) -> Signature:
 
 
 def recognise(store: Store) -> str:
-    return next((name for name in _known() if _signature(name).matches(store)), PLAIN)
+    """A piece is called after the nearest folder that has a dataset's name."""
+    names = [name for layout in _known() if (name := _signature(layout).name)]
+    parts = reversed(store.path.parts) if _PIECE.fullmatch(store.path.stem) else [store.path.name]
+    called = next((part for part in parts if any(_mentions(part, name) for name in names)), "")
+    return next((layout for layout in _known() if _signature(layout).matches(store, called)), PLAIN)
+
+
+def _mentions(text: str, name: str) -> bool:
+    return name in text and bool(re.search(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])", text))
 
 
 def combined(name: str, told: Mapping[str, Any], source: object) -> Known:

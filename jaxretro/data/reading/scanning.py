@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.data.reading.arrays import Array, Dim, Store
-from jaxretro.data.reading.contents import DataFile, Field
+from jaxretro.data.reading.contents import MASK_NAMES, DataFile, Field
 from jaxretro.data.reading.dimensions import find_times, role_by_name
 from jaxretro.data.reading.fields import as_fields, find_axes, is_chosen, lies_on, steady, variables
 from jaxretro.data.reading.layout import Known
@@ -33,6 +33,7 @@ def scan_store(store: Store, layout: Known) -> DataFile:
         raise InputError(f"the fields have different times, {listing(dict.fromkeys(clocks))}; choose some in `fields`")
     times = find_times(store, layout, clocks[0])
     time = _rows(times, counts) if times else None
+    arrays = {name: array for name, array in arrays.items() if array is not times}
     frames = _count_frames(store, clocks, time, layout)
     points = {str(dim.name): _find_points(store, dim, layout) for dim in axes}
     scalars, varying_scalars = {}, {}
@@ -60,7 +61,9 @@ def scan_store(store: Store, layout: Known) -> DataFile:
         scalars=scalars,
         varying_scalars=varying_scalars,
         attributes=attributes,
-        left_out=tuple(line for name, line in left_out.items() if name not in scalars | varying_scalars),
+        left_out=tuple(
+            line for name, line in left_out.items() if name in arrays.keys() - scalars.keys() - varying_scalars.keys()
+        ),
     )
 
 
@@ -76,13 +79,19 @@ def _fields(
         )
         spans = len(array.having("space"))
         if lies_on(array, axes) and spans and (is_asked or spans == len(axes)):
-            if is_asked or array.key not in auxiliary or array.having("time") or "mask" in name.lower():
+            if is_asked or array.key not in auxiliary or array.having("time") or MASK_NAMES.search(name):
                 fields += as_fields(name, array, store, layout)
         elif (
             not layout.chosen
             and name not in layout.scalars.values()
             and not (layout.labelled and array.key.startswith("scales/"))
         ):
+            if spans == len(axes) and array.having("time") and (unknown := array.having(None)):
+                raise InputError(
+                    f"nothing explains the dimension {unknown[0]} of {array}. In dataset.yaml, say what it is, as in "
+                    f"`dimensions: {{{unknown[0].name}: component}}` (or channel, trajectory or space), or choose "
+                    "other `fields`"
+                )
             reason = "has a dimension that nothing explains" if array.having(None) else "does not fill the grid"
             left_out[name] = f"{array}, which {reason}"
     return fields, left_out
@@ -106,8 +115,7 @@ def _count_frames(store: Store, clocks: Sequence[Dim], time: np.ndarray | None, 
     last = store.attributes.get(layout.last_frame or "", -1)
     frames = min(*lengths, int(last) + 1 if last >= 0 else math.inf)
     if frames < 2:
-        hint = "; if each file is a piece of one run, write `join: time` in dataset.yaml" * (not layout.join)
-        raise InputError(f"{steady('it has one frame')}{hint}" if frames else "it holds no frames")
+        raise steady("it has one frame", layout) if frames else InputError("it holds no frames")
     return int(frames)
 
 

@@ -17,7 +17,14 @@ from jaxretro.data.reading.arrays import Store
 from jaxretro.data.reading.contents import DataFile
 from jaxretro.data.reading.dimensions import with_roles
 from jaxretro.data.reading.fields import steady
-from jaxretro.data.reading.folders import enclosing_dataset, find_files, in_natural_order, is_store
+from jaxretro.data.reading.folders import (
+    enclosing_dataset,
+    find_files,
+    in_natural_order,
+    is_store,
+    left_out,
+    require_none_held_out,
+)
 from jaxretro.data.reading.formats import IN_MEMORY, LONE, open_store, xarray_store
 from jaxretro.data.reading.groups import groups_in
 from jaxretro.data.reading.hdf5_arrays import Opener
@@ -76,7 +83,7 @@ class Source:
         told = read_description(file) if file else {}
         if file and (file == path or "path" in told or is_store(path)):
             self.description, self._options = file, overlaid(told, self._options)
-            path = file.parent / Path(str(self._options.pop("path", "."))).expanduser()
+            path = file.parent / Path(str(self._options.pop("path", ".")).replace("\\", "/")).expanduser()
             if not path.exists():
                 raise InputError(f"{file}: its path, {path}, does not exist")
         return Path(os.path.abspath(path))  # noqa: PTH100, since a link's own name may tell the layout
@@ -115,6 +122,8 @@ class Source:
             if "" in parts and len(parts) > 1:
                 raise InputError(f"{self.path}: some files have groups that are named after splits, and others not")
             parts.pop("", None)
+            if not (parts or self._enclosing or is_store(self.path) or "splits" in self.told):
+                require_none_held_out(self.paths[None], self.path)
         elif not self.told.get("splits"):
             return parts
         taken, paths = [*parts, *filter(None, self.paths)], next(iter(self.paths.values()))
@@ -127,11 +136,18 @@ class Source:
             if taken and "train" not in taken:
                 raise InputError("`splits` divides the train split, which the data lacks")
             places = parts.get("train") or places_in(self._files("train" if taken else None))
+            if len(places) == 1 and layout.splits.by == "trajectory" and self._is_one_of_several:
+                return parts
             if layout.trajectories and not is_store(self.path):
                 require_all_pieces([path.stem for path in itertools.chain(*self._runs(paths))], self.path)
             if layout.trajectories and not fit_published(layout.splits, layout.trajectories, places, self.path):
                 return parts
             return parts | divided(places, layout.splits, self._label)
+
+    @property
+    def _is_one_of_several(self) -> bool:
+        """Whether it is a file with others beside it, which are then what a description's `splits` are for."""
+        return self.path != IN_MEMORY and is_store(self.path) and bool(left_out(self.root, [self.path]))
 
     def _files(self, split: str | None) -> list[DataFile]:
         if split not in self._scanned:
@@ -182,7 +198,7 @@ class Source:
                 if path != self.path and str(store.attributes.get("history")).startswith("Written by jaxretro"):
                     raise InputError(f"this is a forecast among the data; move it, or choose `files` in {DESCRIPTION}")
                 if layout.steady:
-                    raise steady(f"{layout.layout} has one solution for each sample")
+                    raise steady(f"{layout.layout} has one solution for each sample", layout)
                 if layout.join == "fields" and LONE in store.arrays:
                     store = Store(path, {path.stem: dataclasses.replace(store.arrays[LONE], key=path.stem)})
                 for group in groups_in(store, layout.groups):
