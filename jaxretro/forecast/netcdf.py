@@ -146,6 +146,8 @@ def estimate_forecast(sim: Simulator, data: Trajectory | Sequence[Trajectory], *
 
 
 def require_writable(path: Path, overwrite: bool) -> list[Path]:
+    if path.suffix.lower() in (".zarr", ".npy", ".npz"):
+        raise InputError(f"forecasts are written as NetCDF, so name the file {path.with_suffix('.nc')}")
     return claim(path, overwrite, "a forecast", _earlier_forecast)
 
 
