@@ -101,6 +101,7 @@ def test_convert_retrofit_rollout_evaluate(command, deterministic, tmp_path):
         (("convert", deterministic.run, base), "already holds a checkpoint"),
         (("rollout", run, data, "--out", tmp_path / "f.nc"), "already holds a forecast"),
         (("rollout", run, data, "--out", tmp_path / "g.nc", "--trajectory", 9), "no trajectory 9"),
+        (("rollout", run, data, "--out", tmp_path / "g.zarr"), "written as NetCDF"),
         (("evaluate", base, "--data", data, "--out", tmp_path / "report"), "already holds a report"),
         ((*retrofit, "--out", run, "--seed", 1), "its seed is 0, not 1"),
         ((*retrofit, "--out", run, "stepz=1"), "did you mean steps"),

@@ -123,3 +123,24 @@ def test_land_does_not_contradict_a_symmetry():
     described = {"boundaries": "periodic", "symmetries": {"rolls": "all", "flips": "all"}}
     assert list(contradictions(open_data(data, **described))) == []
     assert list(contradictions(open_data(data + xr.DataArray(np.arange(8), dims="x"), **described)))
+
+
+def test_groups_as_frames_and_as_runs(tmp_path):
+    data = flow(frames=11)
+    arrays = {f"step{frame}/{name}": data[name].values[frame] for frame in range(11) for name in ("p", "time")}
+    (trajectory,) = open_data(hdf5(tmp_path / "a.h5", arrays), groups="step*", dimensions=["x", "y"], join="time")
+    assert_array_equal(trajectory.fields, stacked(data, "p"))
+    assert_array_equal(trajectory.time, data.time)
+    for version in (2, 3):
+        for run in range(2):
+            flow(seed=run).to_zarr(
+                tmp_path / f"{version}.zarr", group=f"run{run}", zarr_format=version, consolidated=False
+            )
+        assert_array_equal(frames_of(tmp_path / f"{version}.zarr")[1], stacked(flow(seed=1), "p", "q"))
+
+
+def test_a_piece_of_a_run_has_no_test_split_of_its_own(tmp_path):
+    for piece in range(2):
+        flow(start=6 * piece).to_netcdf(tmp_path / f"{piece}.nc", engine="scipy")
+    describe(tmp_path, join="time", splits={"by": "time", "gap": 1, "test": 2})
+    assert (find_splits(tmp_path), find_splits(tmp_path / "0.nc")) == (("train", "test"), ())

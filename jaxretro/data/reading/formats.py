@@ -1,6 +1,7 @@
 """Opening HDF5, NetCDF, Zarr and NumPy files, and xarray's datasets, as stores of arrays."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,11 +23,17 @@ IN_MEMORY = Path("the xarray.Dataset")
 
 
 def is_zarr(path: Path) -> bool:
-    """One with a group for each split is a folder of stores."""
-    marks = ("zarr.json", ".zgroup", ".zarray")
-    return any((path / name).is_file() for name in marks) and not any(
-        (path / "train" / name).is_file() for name in marks
-    )
+    """One that holds only groups, or a group for each split, is a folder of stores."""
+    if (kind := _zarr_node(path)) != "group":
+        return kind is not None
+    return not _zarr_node(path / "train") and any(_zarr_node(each) == "array" for each in path.iterdir())
+
+
+def _zarr_node(path: Path) -> str | None:
+    if (path / "zarr.json").is_file():
+        with _opening(path, "a Zarr store"):
+            return json.loads((path / "zarr.json").read_bytes())["node_type"]
+    return next((kind for kind in ("group", "array") if (path / f".z{kind}").is_file()), None)
 
 
 def open_store(path: Path, opener: Opener) -> Store:

@@ -61,8 +61,12 @@ class _Frame:
         return np.asarray(self.reader.read(index[1:]))[None]
 
 
+def is_snapshot(store: Store) -> bool:
+    return not any(array.having("time") for array in store.arrays.values())
+
+
 def _as_frame(store: Store, layout: Known) -> Store:
-    """A snapshot, which has no time dimension. Its lone numbers, such as its time, are then one for each frame."""
+    """A snapshot with a time dimension. Its lone numbers, such as its time, are then one for each frame."""
     most = max((len(array.having("space")) for array in store.arrays.values()), default=0)
     grid = {*layout.coordinates.values(), *(dim.name for array in store.arrays.values() for dim in array.dims)}
     arrays = dict(store.arrays)
@@ -76,7 +80,7 @@ def _as_frame(store: Store, layout: Known) -> Store:
 
 def join(stores: Sequence[Store], layout: Known) -> Store:
     """Files that hold the same arrays follow each other, and those that hold others stand side by side."""
-    if layout.join == "time" and not any(array.having("time") for each in stores for array in each.arrays.values()):
+    if layout.join == "time" and all(map(is_snapshot, stores)):
         stores = [_as_frame(store, layout) for store in stores]
     series = defaultdict(list)
     for store in stores:
@@ -97,7 +101,7 @@ def join(stores: Sequence[Store], layout: Known) -> Store:
             raise InputError(f"{store} and {whole[0]} both hold {twice[0]}, but not the same other arrays")
         arrays |= {key: array for key, array in store.arrays.items() if key not in arrays}
     path = stores[0].path
-    if len(stores) > 1:
+    if len({store.path for store in stores}) > 1:
         path = path.with_stem(SET.sub("_s*", path.stem)) if SET.search(path.stem) else path.parent
     return dataclasses.replace(whole[0], arrays=arrays, path=path)
 

@@ -28,7 +28,7 @@ from jaxretro.data.reading.folders import (
 from jaxretro.data.reading.formats import IN_MEMORY, LONE, open_store, xarray_store
 from jaxretro.data.reading.groups import groups_in
 from jaxretro.data.reading.hdf5_arrays import Opener
-from jaxretro.data.reading.joining import SET, join
+from jaxretro.data.reading.joining import SET, is_snapshot, join
 from jaxretro.data.reading.layout import (
     SPLIT_NAMES,
     SPLITS,
@@ -136,7 +136,8 @@ class Source:
             if taken and "train" not in taken:
                 raise InputError("`splits` divides the train split, which the data lacks")
             places = parts.get("train") or places_in(self._files("train" if taken else None))
-            if len(places) == 1 and layout.splits.by == "trajectory" and self._is_one_of_several:
+            is_part = "join" in self.told or (len(places) == 1 and layout.splits.by == "trajectory")
+            if is_part and self._is_one_of_several:
                 return parts
             if layout.trajectories and not is_store(self.path):
                 require_all_pieces([path.stem for path in itertools.chain(*self._runs(paths))], self.path)
@@ -202,9 +203,11 @@ class Source:
                 if layout.join == "fields" and LONE in store.arrays:
                     store = Store(path, {path.stem: dataclasses.replace(store.arrays[LONE], key=path.stem)})
                 for group in groups_in(store, layout.groups):
-                    groups[group.group].append(with_roles(group, layout))
-        for stores in groups.values():
-            store = join(stores, layout) if layout.join else stores[0]
+                    group = with_roles(group, layout)
+                    is_frame = layout.join == "time" and group.group not in SPLIT_NAMES and is_snapshot(group)
+                    groups["" if is_frame else group.group].append(group)
+        for name, stores in groups.items():
+            store = dataclasses.replace(join(stores, layout), group=name) if layout.join else stores[0]
             with _naming(store):
                 file = scan_store(store, layout)
                 yield amended(file, layout, store, self._label(file))
