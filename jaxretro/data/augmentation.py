@@ -183,13 +183,14 @@ def require_parities(declared: Symmetries, trajectory: Trajectory) -> None:
     axes, source = trajectory.axes, trajectory.source
     names = (*(trajectory.names or ()), *(trajectory.constant_names or ()))
     whole = {name for tensor in tensors(names, axes, declared) for name in tensor}
+    whole |= {name for field in declared.pseudoscalars or () for name in channels_of(field, names)}
     parts = [name for name in names if name not in whole and _COMPONENT.fullmatch(name)]
     if declared.vectors is None and len(parts) >= min(len(axes), 2):
         if len(parts) == len(axes):  # u goes with x or the longitude, which files often store last
             usual = sorted(axes, key=lambda axis: "x" if "lon" in axis else "y" if "lat" in axis else axis.lower())
             parts = [sorted(parts)[usual.index(axis)] for axis in axes]
         raise InputError(
-            f"to flip or swap {source}, say whether {listing(parts)} make a vector: under symmetries, write "
+            f"to flip or swap {source}, say whether {listing(parts)} make{'s' * (len(parts) == 1)} a vector: under symmetries, write "
             f"`vectors: [[{', '.join(parts)}]]` with the components along {listing(axes)} in that order, "
             "or `vectors: []`"
         )

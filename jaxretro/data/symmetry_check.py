@@ -34,7 +34,7 @@ def contradictions(data: Sequence[Trajectory]) -> Iterator[str]:
     samples = [part for each in alike for part in _parts(each, 1 if len(alike) >= _FEWEST else 2 * _FEWEST)]
     if len(samples) < 2:
         return
-    centre = np.nanmean(samples[0].fields, axis=tuple(range(len(first.grid) + 1)), dtype=np.float64)
+    centre = np.asarray(np.nanmean(samples[0].fields, axis=tuple(range(len(first.grid) + 1)), dtype=np.float64))
     plain, *changes = np.array([list(_summaries(each, list(tried.values()), centre)) for each in samples]).swapaxes(
         0, 1
     )

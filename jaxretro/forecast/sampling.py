@@ -98,7 +98,7 @@ def _observe(sim: Simulator, sampling: Sampling, turn: "_Turn", history: Array) 
     turned = copy.copy(given)
     turned._fields = turn.apply(given._fields, given.names)
     if given.constant_fields is not None:
-        turned._constant_fields = turn.apply(given.constant_fields, given.constant_names)
+        turned._constant_fields = turn.apply(jnp.asarray(given.constant_fields), given.constant_names)
     if given.has_solid:
         turned._solid = turn.apply(given.solid[..., None], None)[..., 0]
     try:

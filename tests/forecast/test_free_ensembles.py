@@ -112,7 +112,8 @@ def test_walrus_members_draw_their_own_jitter_even_where_the_data_has_no_symmetr
 def test_a_retrofitted_model_samples_symmetries_beside_its_noise():
     sim = jaxretro.retrofit(Extrapolator(), key=KEY)
     history = Trajectory(seeded("history", 2, 6, 1), names=["u"], boundaries="periodic")
-    forecast = jax.jit(lambda x: jaxretro.rollout(sim, x, 1, members=3, symmetries={"flips": "all"}))(history)
+    flips = {"flips": "all", "vectors": []}
+    forecast = jax.jit(lambda x: jaxretro.rollout(sim, x, 1, members=3, symmetries=flips))(history)
     assert len(np.unique(forecast, axis=0)) == 3
 
 
