@@ -190,9 +190,9 @@ def require_parities(declared: Symmetries, trajectory: Trajectory) -> None:
             usual = sorted(axes, key=lambda axis: "x" if "lon" in axis else "y" if "lat" in axis else axis.lower())
             parts = [sorted(parts)[usual.index(axis)] for axis in axes]
         raise InputError(
-            f"to flip or swap {source}, say whether {listing(parts)} make{'s' * (len(parts) == 1)} a vector: under symmetries, write "
-            f"`vectors: [[{', '.join(parts)}]]` with the components along {listing(axes)} in that order, "
-            "or `vectors: []`"
+            f"to flip or swap {source}, say whether {listing(parts)} make{'s' * (len(parts) == 1)} a vector: "
+            f"under symmetries, write `vectors: [[{', '.join(parts)}]]` with the components along {listing(axes)} "
+            "in that order, or `vectors: []`"
         )
     if declared.pseudoscalars is None and (odd := list(filter(_PSEUDOSCALAR.match, names))):
         raise InputError(
