@@ -175,7 +175,7 @@ def test_trained_weights_are_captured_again_for_another_grid(ensemble):
     assert all(np.array_equal(again.state_dict()[key], array) for key, array in ensemble.state_dict().items())
     for noise_branch in (lambda sim: sim.noise_embedding, lambda sim: sim.network.sites):
         np.testing.assert_array_equal(as_vector(noise_branch(again)), as_vector(noise_branch(ensemble)))
-    with pytest.raises(InputError, match="no weights that fit the module's conv.weight"):
+    with pytest.raises(InputError, match=r"no weights that fit the module's conv.weight"):
         from_torch(Does(None), wider, trained=ensemble)
 
 
@@ -260,7 +260,7 @@ def test_bad_arguments_are_named(arguments, cause):
 def test_it_has_no_settings_and_no_models_from_scratch(sim):
     with pytest.raises(InputError, match="import it again"):
         jaxretro.configure(sim, predicts="state")
-    with pytest.raises(InputError, match="comes from jaxretro.converters.from_torch"):
+    with pytest.raises(InputError, match=r"comes from jaxretro.converters.from_torch"):
         build("imported", {}, DATA, KEY)
 
 
