@@ -12,9 +12,9 @@ from pydantic import PositiveFloat, PositiveInt
 from jaxretro._util.errors import InputError, listing
 from jaxretro._util.settings import settings
 from jaxretro.core.averaging import Resampling
-from jaxretro.core.cells import MASK
+from jaxretro.core.cells import MASK, in_solid
 from jaxretro.core.clock import agree, common_interval, converted
-from jaxretro.core.trajectory import Trajectory, in_solid
+from jaxretro.core.trajectory import Trajectory
 
 Transform = Literal["identity", "log", "log10", "log1p", "log_eps", "arcsinh", "asinh", "zeros_like"]
 

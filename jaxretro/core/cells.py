@@ -1,17 +1,18 @@
 """The cells of a grid: their sizes, and which are solid."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import ArrayLike, Bool, Float
 
 if TYPE_CHECKING:
     from jaxretro.core.trajectory import Trajectory
 
 #: The constant field that marks solid cells, with zeros or with all else.
 MASK = "mask"
+_LEAST_FILL = 99
 _EVEN = 1e-3  # by how much, beyond rounding, the steps of an even axis may differ
 
 
@@ -19,6 +20,26 @@ def solid_under(mask: Float[np.ndarray, "*space"], missing: Bool[np.ndarray, "*s
     """The side of a mask that a frame's `missing` values mostly cover. A stray NaN must not make the fluid solid."""
     sides = (side for side in (mask != 0, mask == 0) if 2 * missing[side].sum() > side.sum() and not side.all())
     return next(sides, None)
+
+
+def filled_under(
+    mask: Float[np.ndarray, "*space"], frames: Float[np.ndarray, "time *space channel"]
+) -> np.ndarray | None:
+    """The side of a mask where a field holds a fill value that nothing declares: a large number, far from the rest."""
+    for side in (mask != 0, mask == 0) if mask.any() and not mask.all() else ():
+        under, fluid = (frames[:, cells].reshape(-1, frames.shape[-1]).astype(np.float64) for cells in (side, ~side))
+        fill, low, high = under[0], fluid.min(axis=0), fluid.max(axis=0)
+        is_apart = (low < high) & (np.maximum(fill - high, low - fill) > high - low)
+        if ((under == fill).all(axis=0) & (np.abs(fill) >= _LEAST_FILL) & is_apart).any():
+            return side
+    return None
+
+
+def in_solid(solid: Bool[ArrayLike, "*space"], values: ArrayLike, fields: Float[ArrayLike, "... channel"]) -> Any:
+    """The fields with these values, one or one per channel, in the solid cells. NumPy arrays stay on the host."""
+    xp: Any = jax.numpy if any(isinstance(x, jax.Array) for x in (solid, fields)) else np
+    shape = np.shape(fields)
+    return xp.where(xp.broadcast_to(xp.expand_dims(solid, -1), shape), xp.broadcast_to(values, shape), fields)
 
 
 def cell_widths(trajectory: "Trajectory") -> list[Float[np.ndarray, " _"] | None]:

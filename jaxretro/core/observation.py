@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxretro._util.errors import InputError
+from jaxretro.core.cells import in_solid
 from jaxretro.core.purity import purely
-from jaxretro.core.trajectory import Trajectory, in_solid
+from jaxretro.core.trajectory import Trajectory
 
 if TYPE_CHECKING:
     from jaxretro.core.simulator import Simulator

@@ -1,8 +1,6 @@
 """The one description of data: fields on a grid, with their names, boundaries and scalars."""
 
 import copy
-import hashlib
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.averaging import RESAMPLERS, Resampling
-from jaxretro.core.cells import MASK, solid_under
+from jaxretro.core.cells import MASK, in_solid, solid_under
 from jaxretro.core.clock import Clock, unit_of
+from jaxretro.core.stored import Averaged, Stored, average_fields, hashed
 from jaxretro.core.symmetries import Symmetries
 
 
@@ -91,45 +90,6 @@ class Origin:
     def measured(self, measure: Measure) -> Statistics | None:
         """The same, as a network saw the data."""
         return self.statistics if measure == PLAIN else None
-
-
-class Stored(ABC):
-    """An array that stays on disk until `np.asarray` asks for it. Slicing its first axis reads nothing."""
-
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
-
-    @abstractmethod
-    def read_into(self, out: np.ndarray) -> None: ...
-
-    def fingerprint(self) -> str:
-        """Text that changes whenever the values do."""
-        return _hashed(self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self.read_into(out := np.empty(self.shape, np.float32))
-        return out
-
-
-@dataclass(frozen=True)
-class _Averaged(Stored):
-    """Stored fields, averaged down to `grid` as they are read."""
-
-    stored: Any
-    grid: tuple[int, ...]
-    resampling: Resampling
-    solid: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.stored.shape[: -1 - len(self.grid)], *self.grid, self.stored.shape[-1])
-
-    def __getitem__(self, frames: slice) -> "_Averaged":
-        return _Averaged(self.stored[frames], self.grid, self.resampling, self.solid)
-
-    def read_into(self, out: np.ndarray) -> None:
-        out[...] = _average_fields(np.asarray(self.stored), self.grid, self.resampling, self.solid)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -309,7 +269,7 @@ class Trajectory:
 
     def fingerprint(self) -> str:
         """Text that changes whenever the frames do. A file's are not read for it."""
-        return self._fields.fingerprint() if isinstance(self._fields, Stored) else _hashed(self._fields)
+        return self._fields.fingerprint() if isinstance(self._fields, Stored) else hashed(self._fields)
 
     def resized(self, grid: Sequence[int], resampling: Resampling = "average") -> Self:
         """On a coarser grid, by the mean of the cells under each or by interpolation, as frames are read."""
@@ -323,7 +283,7 @@ class Trajectory:
         coarse._fields, coarse._constant_fields = (
             None
             if x is None
-            else (_average_fields if isinstance(x, jax.Array) else _Averaged)(x, grid, resampling, solid)
+            else (average_fields if isinstance(x, jax.Array) else Averaged)(x, grid, resampling, solid)
             for x in (self._fields, self._constant_fields)
         )
         if solid is not None:
@@ -371,31 +331,6 @@ def require_one_grid(trajectories: Sequence[Trajectory]) -> None:
     for other in trajectories:
         if other.grid != first.grid:
             raise InputError(f"the grids differ: {first.source} has {by(first.grid)}, {other.source} {by(other.grid)}")
-
-
-def _hashed(array: Any) -> str:
-    return f"{array.shape} {hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()}"
-
-
-def in_solid(solid: Bool[ArrayLike, "*space"], values: ArrayLike, fields: Float[ArrayLike, "... channel"]) -> Any:
-    """The fields with these values, one or one per channel, in the solid cells. NumPy arrays stay on the host."""
-    xp: Any = jax.numpy if any(isinstance(x, jax.Array) for x in (solid, fields)) else np
-    shape = np.shape(fields)
-    return xp.where(xp.broadcast_to(xp.expand_dims(solid, -1), shape), xp.broadcast_to(values, shape), fields)
-
-
-def _average_fields(fields: Any, grid: tuple[int, ...], resampling: Resampling, solid: Any) -> Any:
-    """Over the fluid in each new cell. A solid one keeps the plain mean, which a mask among the constants needs."""
-
-    def average(values: Any) -> Any:
-        return RESAMPLERS[resampling](values, grid, fields.ndim - 1 - len(grid))
-
-    if solid is None:
-        return average(fields)
-    xp: Any = jax.numpy if isinstance(fields, jax.Array) else np
-    fluid = average(in_solid(solid, np.float32(0), xp.ones_like(fields[..., :1])))
-    total = average(in_solid(solid, np.float32(0), fields))
-    return xp.where(fluid > 0, total / xp.where(fluid > 0, fluid, 1), average(fields))
 
 
 def _as_bool(array: Any) -> Any:

@@ -9,7 +9,8 @@ from jaxtyping import ArrayLike, Float
 
 from jaxretro._util.errors import InputError, by, listing
 from jaxretro.core.cells import MASK, solid_under
-from jaxretro.core.trajectory import Stored, Trajectory
+from jaxretro.core.stored import Stored
+from jaxretro.core.trajectory import Trajectory
 
 #: The interval between frames, or each frame's time.
 Times = Float[ArrayLike, "*time"]

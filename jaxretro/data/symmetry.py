@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxretro.core.components import components, find_tensors
+from jaxretro.core.stored import Stored
 from jaxretro.core.symmetries import Symmetries
-from jaxretro.core.trajectory import Boundaries, Stored, Trajectory
+from jaxretro.core.trajectory import Boundaries, Trajectory
 
 
 @dataclass(frozen=True)

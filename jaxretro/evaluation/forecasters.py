@@ -14,9 +14,10 @@ from jaxretro._util.memory import Settings
 from jaxretro.core.averaging import Resampling
 from jaxretro.core.binding import Binding, Channel
 from jaxretro.core.calibration import Calibration
+from jaxretro.core.cells import in_solid
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
-from jaxretro.core.trajectory import Trajectory, in_solid
+from jaxretro.core.trajectory import Trajectory
 from jaxretro.evaluation.measures import LEVEL, Chunk, Frames
 from jaxretro.evaluation.outside import Outside
 from jaxretro.evaluation.plan import EvaluationPlan

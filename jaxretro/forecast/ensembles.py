@@ -13,12 +13,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 from jaxretro._util.compilation import is_traced
 from jaxretro._util.errors import InputError
 from jaxretro._util.settings import parse
+from jaxretro.core.cells import in_solid
 from jaxretro.core.family import nearest_family
 from jaxretro.core.observation import observe
 from jaxretro.core.simulator import Simulator
 from jaxretro.core.spans import Spans
 from jaxretro.core.symmetries import Symmetries
-from jaxretro.core.trajectory import Trajectory, in_solid, require_one_grid
+from jaxretro.core.trajectory import Trajectory, require_one_grid
 from jaxretro.forecast.perturbing import draw_perturbations
 from jaxretro.forecast.programs import Rollout, count_calls
 from jaxretro.forecast.sampling import make_sampling
@@ -196,7 +197,8 @@ def _draw(
         )
     if not (climate := history.dataset.split("train") if climate is None else climate):
         raise InputError(
-            f"{history.source} has no train split to draw perturbations from; pass trajectories as climate="
+            f"{history.source} has no train split to draw perturbations from; give the data `splits` in its "
+            "dataset.yaml, or in Python pass trajectories as climate="
         )
     climate = list(climate)
     require_one_grid([sim.binding.regrid(each) for each in (history, *climate)])

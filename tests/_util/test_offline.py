@@ -66,6 +66,16 @@ def test_a_step_and_a_rollout_compile(family, odd, programs):
 
 
 @needs_compiler
+@pytest.mark.parametrize("family", ["walrus", "lola", "poseidon"])
+def test_members_that_sample_symmetries_compile(family, programs):
+    sim, data = model(family, odd=False)
+    with compiling_for("h100", 2):
+        sampled = prepare(sim, data[0][:2], 2, 4, devices=local_devices(), symmetries={"rolls": "all", "flips": "all"})
+        fit_forecast(sampled, 2, None, True)
+    assert any("__cudnn$fmha" in text for text in programs)
+
+
+@needs_compiler
 def test_an_unrolled_step_with_odd_tokens_compiles_sharded_over_a100s(programs):
     sim, data = model("walrus", odd=True)
     with compiling_for("a100", 4):

@@ -144,3 +144,20 @@ def test_a_piece_of_a_run_has_no_test_split_of_its_own(tmp_path):
         flow(start=6 * piece).to_netcdf(tmp_path / f"{piece}.nc", engine="scipy")
     describe(tmp_path, join="time", splits={"by": "time", "gap": 1, "test": 2})
     assert (find_splits(tmp_path), find_splits(tmp_path / "0.nc")) == (("train", "test"), ())
+
+
+@pytest.mark.parametrize(("fill", "is_solid"), [(-9999, True), (1e20, True), (0, False), (280, False)])
+def test_a_fill_value_that_only_a_mask_declares(fill, is_solid):
+    sea = xr.DataArray(np.arange(20).reshape(5, 4) > 5, dims=("x", "y"))
+    (trajectory,) = open_data((flow() + 280).where(sea, fill).assign(mask=sea))
+    assert_array_equal(np.isnan(trajectory.fields).any(axis=(0, -1)), ~sea & is_solid)
+
+
+def test_one_of_several_files_takes_no_test_split_from_the_folders_training_data(tmp_path):
+    for name in "ab":
+        xr.concat([flow(seed=seed) for seed in range(3)], "run").to_netcdf(tmp_path / f"{name}.nc", engine="scipy")
+    describe(tmp_path, splits={"test": 1})
+    with pytest.raises(InputError, match=r"path: a\.nc"):
+        open_data(tmp_path / "a.nc", "test")
+    (tmp_path / "a.yaml").write_text("path: a.nc\nsplits: {test: 1}")
+    assert [len(open_data(path, "train")) for path in (tmp_path, tmp_path / "a.yaml")] == [5, 2]

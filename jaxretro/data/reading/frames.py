@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxretro._util.errors import InputError
-from jaxretro.core.cells import solid_under
-from jaxretro.core.trajectory import Stored
+from jaxretro.core.cells import filled_under, solid_under
+from jaxretro.core.stored import Stored
 from jaxretro.data.reading.arrays import Array
 from jaxretro.data.reading.contents import DataFile, Field, channels_of
 
@@ -104,7 +104,11 @@ class FileReader:
             if (solid := (next(masks) == 0) == (self.file.solid_where == "zero")).all():
                 raise InputError(f"{self.file}: `mask` makes every cell of trajectory {trajectory} solid")
             return solid
-        if not (missing := self._missing(trajectory)).any() or missing.all():
+        if not (missing := self._missing(trajectory)).any() and self.file.masks:
+            ends = np.empty((2, *self.file.grid, len(channels_of(self.file.varying))), np.float32)
+            self.read(self.file.varying, trajectory, range(0, self.file.frames, max(self.file.frames - 1, 1)), ends)
+            return next((side for mask in masks if (side := filled_under(mask, ends)) is not None), None)
+        if not missing.any() or missing.all():
             return None
         if self.marks_itself:
             return missing

@@ -50,6 +50,10 @@ class Splits:
             raise ValueError("splits that list files or runs cannot also count trajectories or frames")
 
     @property
+    def are_named(self) -> bool:
+        return any(isinstance(share, tuple) for share in self.shares.values())
+
+    @property
     def shares(self) -> dict[str, Any]:
         return {split: getattr(self, split) for split in SPLITS if getattr(self, split) not in (None, 0)}
 

@@ -139,6 +139,13 @@ class Source:
             is_part = "join" in self.told or (len(places) == 1 and layout.splits.by == "trajectory")
             if is_part and self._is_one_of_several:
                 return parts
+            is_counted = layout.splits.by == "trajectory" and not layout.splits.are_named
+            if is_counted and "splits" in self.told.keys() - self._options.keys() and self._is_one_of_several:
+                # Its own last trajectories may lie in the folder's train split.
+                raise InputError(
+                    f"`splits` counts the trajectories of all files in {self.root}, so open that folder. To divide "
+                    f"one file alone, open a description of its own that has `path: {self.path.name}` and `splits`"
+                )
             if layout.trajectories and not is_store(self.path):
                 require_all_pieces([path.stem for path in itertools.chain(*self._runs(paths))], self.path)
             if layout.trajectories and not fit_published(layout.splits, layout.trajectories, places, self.path):

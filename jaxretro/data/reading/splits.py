@@ -26,7 +26,7 @@ def places_in(files: Sequence[DataFile]) -> list[Place]:
 
 
 def divided(places: list[Place], splits: Splits, label: Callable[[DataFile], str]) -> dict[str, list[Place]]:
-    if any(isinstance(share, tuple) for share in splits.shares.values()):
+    if splits.are_named:
         return _by_name(places, splits, label)
     if splits.by == "trajectory":
         return {
