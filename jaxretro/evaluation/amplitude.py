@@ -66,7 +66,8 @@ def best_amplitude(
     members, and the same few perturbations. After half of the cases, the better half of them takes all the members.
     """
     sim, rungs = sim.with_calibration(None), list(range(len(AMPLITUDES)))
-    totals, moments = np.zeros((len(AMPLITUDES), len(plan.binding.names))), []
+    totals = np.zeros((len(AMPLITUDES), len(plan.binding.names)))
+    moments: list[np.ndarray] = []
 
     def ranked() -> list[int]:
         mean, deviation = np.concatenate(moments, axis=1)

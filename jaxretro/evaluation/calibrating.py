@@ -60,7 +60,7 @@ def calibrate(
         start: the frames given, to the first forecast if there are several; by default, as few as possible.
         starts: the forecasts in each trajectory, evenly spaced.
         steps: the leads to fit. By default, to each trajectory's end; with `starts`, so many that each forecast
-            overlaps half the next.
+            overlaps half the next; six or more in a lone trajectory do not overlap.
         levels: those of further intervals, besides 0.5, 0.8, 0.9 and 0.95.
         seed: draws the noise, afresh for each forecast.
         perturbation: as for `rollout`. The calibration then holds only for forecasts with the same.

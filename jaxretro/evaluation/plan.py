@@ -133,11 +133,6 @@ def make_plan(
     if outside:
         cases = cases_in(outside, data, history, stride, start, starts, steps)
     else:
-        if len(data) == 1 and steps is None and (starts or 1) >= FEWEST_TRAJECTORIES:
-            # Forecasts that do not overlap can each be a block.
-            first = start or history
-            room = sum(max(each.stop - max(each.start + history, first), 0) for each in data[0].stretches)
-            steps = max(room // stride // (starts or 1), 1)
         cases = plan_cases(data, history, stride, start, 1 if starts is None else starts, steps)
     require_suited(sims, binding, data, cases, climate)
     unit = math.lcm(stride, *(sim.time_stride * sim.frames_per_call for sim in sims)) // stride

@@ -23,7 +23,7 @@ class Event(NamedTuple):
 
 
 class Questions(NamedTuple):
-    """It is static under `jit`. `walls` are the space axes that have one, and `has_solid` says if any trajectory has."""
+    """It is static under `jit`. `walls` are the space axes that have one; `has_solid` is of any trajectory."""
 
     walls: tuple[int, ...] = ()
     field_events: tuple[Event, ...] = ()

@@ -83,7 +83,7 @@ def evaluate(
         start: how many frames the first forecast is given; by default, as few as all models can start from.
         starts: how many forecasts start in each trajectory, evenly spaced; by default 1, or all of a given forecast's.
         steps: at most this many frames are scored of each. By default a lone forecast goes to the trajectory's end,
-            and each of several overlaps half the next.
+            and each of several overlaps half the next; six or more in a lone trajectory do not overlap.
         seed: draws the noise, afresh for each forecast.
         baseline: the row that the verdict compares with; by default, the best free ensemble.
         perturbation: the size of the perturbed rows' initial spread, as a share of the climate's standard deviation;

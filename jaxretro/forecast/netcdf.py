@@ -66,7 +66,7 @@ def forecast_dataset(
         start: the frames given, to the first forecast if there are several; by default, as few as possible.
         starts: how many forecasts to start in each trajectory, evenly spaced, along a `start` dimension.
         steps: the frames to predict. By default, to the end of the longest trajectory; with `starts`, so many that
-            each forecast overlaps half the next.
+            each forecast overlaps half the next; six or more in a lone trajectory do not overlap.
         members: 16 by default, or 1 where nothing would make them differ.
         seed: a forecast's draws follow from it and from its trajectory's number.
         perturbation: as for `rollout`.

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxretro._util.errors import InputError
 from jaxretro.core.trajectory import Trajectory
+from jaxretro.scores.bootstrap import FEWEST_TRAJECTORIES
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def plan_cases(
         start: the frames given to the first forecast of each trajectory; by default, as few as possible.
         starts: the forecasts in each trajectory, evenly spaced. One that is too short for them has fewer.
         steps: at most so many. By default a lone forecast goes to the end, and each of several overlaps half the next.
+            Six or more in a lone trajectory do not overlap, so that each can be scored as a sample.
     """
     for name, count in {"start": start, "starts": starts, "steps": steps}.items():
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
@@ -47,7 +49,9 @@ def plan_cases(
         return [Case(index, first, _steps_from(each, history, stride, first, steps)) for index, each in enumerate(data)]
 
     rooms = [_rooms(trajectory, history, stride, first) for trajectory in data]
-    steps = steps or max(2 * median_low(sum(map(len, own)) for own in rooms) // stride // (starts + 1), 1)
+    room = median_low(sum(map(len, own)) for own in rooms)
+    is_sampled = len(data) == 1 and starts >= FEWEST_TRAJECTORIES
+    steps = steps or max(room // stride // starts if is_sampled else 2 * room // stride // (starts + 1), 1)
     planned = [_spaced(index, own, stride, starts, steps) for index, own in enumerate(rooms)]
     if all(len(cases) == 1 for cases in planned):
         raise InputError(f"forecasts of {steps} steps fill the trajectories, so {starts} starts need fewer steps")
