@@ -12,7 +12,10 @@ from jaxretro.evaluation.verdict import reach_verdict
 def print_summary(evaluation: Evaluation) -> None:
     titles = {"crps": "CRPS", "scaled_crps": "scaled CRPS", "vrmse": "VRMSE", "ssr": "spread / skill"}
     metrics = tuple(dict.fromkeys(("crps", evaluation.deciding_metric, "vrmse", "ssr")))
-    cells = {row[:2]: f"{row.median:.3g} [{row.low:.3g}, {row.high:.3g}]" for row in evaluation.summary(metrics)}
+    cells = {
+        row[:2]: f"{row.median:.3g}" + f" [{row.low:.3g}, {row.high:.3g}]" * bool(row.low != row.high)
+        for row in evaluation.summary(metrics)
+    }
     interval = f"in {evaluation.scores.attrs['level']:.0%} interval"
     table = Table("model", *(titles[metric] for metric in metrics), interval, "blow-ups", box=None, pad_edge=False)
     for model, (share, *_) in zip(evaluation.models, evaluation.means("coverage").values, strict=True):
