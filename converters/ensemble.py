@@ -15,13 +15,15 @@ import math
 import os
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 DESCRIPTION, NOISE = "ensemble.json", "noise.safetensors"
 _TOLERANCE = 1e-4
@@ -311,7 +313,6 @@ def sampled(size: int) -> Tensor:
 
 
 def _copied(module: nn.Module, on_cpu: bool = False) -> nn.Module:
-    """Without the wrappers of `DataParallel` and `torch.compile`. What `deepcopy` finds in `copies`, it takes."""
     copies: dict[int, Any] = {}
     for x in tree_leaves([vars(layer) for layer in module.modules()]):
         if on_cpu and isinstance(x, torch.device):
@@ -320,11 +321,45 @@ def _copied(module: nn.Module, on_cpu: bool = False) -> nn.Module:
             single = torch.complex64 if x.is_complex() else torch.float32 if x.is_floating_point() else x.dtype
             y = x.detach().to("cpu", single, copy=True) if on_cpu else x.detach().clone()
             copies[id(x)] = nn.Parameter(y, x.requires_grad) if isinstance(x, nn.Parameter) else y
+    return deep_copy(module, copies)
+
+
+def deep_copy(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
+    """Without the wrappers of `DataParallel` and `torch.compile`. What `deepcopy` finds in `copies`, it takes."""
     for layer in reversed(list(module.modules())):
         parallel = isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel)
         if (inner := layer._modules.get("module" if parallel else "_orig_mod")) is not None:
             copies[id(layer)] = copy.deepcopy(inner, copies)
-    return copy.deepcopy(module, copies)
+    module = copy.deepcopy(module, copies)
+    for layer in module.modules():
+        vars(layer).update({name: _rebound(value, copies) for name, value in vars(layer).items()})
+    return module
+
+
+def _rebound(value: Any, copies: dict[int, Any]) -> Any:
+    """`deepcopy` shares functions, so a copy's `lambda x: self.conv(x)` would go on calling the original's layer."""
+
+    def rebound(x: Any) -> Any:
+        if isinstance(x, MethodType) and id(x.__self__) in copies:
+            return MethodType(x.__func__, copies[id(x.__self__)])
+        if isinstance(x, FunctionType) and id(x) not in copies:
+            copies[id(x)] = x  # it may refer to itself
+            defaults, keywords = _rebound(x.__defaults__, copies), _rebound(x.__kwdefaults__, copies)
+            cells = _rebound(x.__closure__, copies)
+            if cells is not x.__closure__ or defaults is not x.__defaults__ or keywords is not x.__kwdefaults__:
+                copies[id(x)] = new = FunctionType(x.__code__, x.__globals__, x.__name__, defaults, cells)
+                new.__kwdefaults__, new.__dict__ = keywords, dict(vars(x))
+        if isinstance(x, CellType) and id(x) not in copies:
+            with suppress(ValueError):  # it is empty
+                if (held := _rebound(x.cell_contents, copies)) is not x.cell_contents:
+                    copies[id(x)] = CellType(held)
+        return copies.get(id(x), x)
+
+    def is_copied(x: Any) -> bool:
+        return id(x) in copies
+
+    is_same = all(rebound(x) is x for x in tree_leaves(value, is_copied))
+    return value if is_same else tree_map(rebound, value, is_leaf=is_copied)
 
 
 def _mlp(weights: Weights, name: str) -> nn.Sequential:

@@ -81,12 +81,13 @@ def from_torch(
         binding = binding or dataclasses.replace(trained.binding, grid=None)
 
     with modules.undisturbed():
-        module = modules.plain_copy(module)
+        original, module = module, modules.plain_copy(module)
         if trained is not None:
             comparison.load_weights(module, trained.state_dict())
         binding = binding or standardising_binding(data)
         inputs = tuple(map(torch.tensor, _examples(data, binding, call)))
-        comparison.require_convention(module, inputs, len(binding.channels), _described(binding, call))
+        with modules.caches_unsaved(module), modules.KeptApart(original):
+            comparison.require_convention(module, inputs, len(binding.channels), _described(binding, call))
         graph, weights, arrays, found = capturing.capture(module, inputs, wanted)
         config = ImportedConfig(
             module=type(module).__name__,

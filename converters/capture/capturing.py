@@ -1,17 +1,22 @@
 """The steps from a module to a graph with its noise sites."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
+from jaxretro._util.errors import InputError
 from jaxretro.backbones.imported import Site, Weight
 from jaxretro.backbones.imported.graph import Type
 from jaxretro.converters.capture.builder import Value, emit, lifted, needed_by, written
 from jaxretro.converters.capture.channels import channel_axis
+from jaxretro.converters.capture.constants import Reads, answered, constant_reads
 from jaxretro.converters.capture.modes import with_partial_transforms
+from jaxretro.converters.capture.modules import twin
 from jaxretro.converters.capture.program import export
 from jaxretro.converters.capture.sites import Place, automatic_places, chosen_places, marked, survey, with_decoder
 from jaxretro.converters.capture.translation import translate
@@ -31,14 +36,13 @@ def capture(
     outputs = survey(module, inputs)
     axes: dict[Place, int | None]
     if wanted is None:
-        axes = dict.fromkeys(automatic_places(module, outputs))
+        axes = {place: None if place[0] else 1 for place in automatic_places(module, outputs)}
     elif isinstance(wanted, tuple):
         axes = {(site.path, site.call): site.axis for site in wanted if (site.path, site.call) in outputs}
     else:
         axes = chosen_places(wanted, outputs)
     places = list(axes)
-    with marked(module, places):
-        program = export(module, tuple(each[:1] for each in inputs))
+    program, module = _exported(module, tuple(each[:1] for each in inputs), places)
     found: dict[Value, Site] = {}
 
     def modulate(y: Value, index: int) -> Value:
@@ -62,3 +66,22 @@ def capture(
         *written(with_partial_transforms(result), keys),
         tuple(with_decoder(sites, outputs) if wanted is None else sites),
     )
+
+
+def _exported(
+    module: nn.Module, inputs: tuple[torch.Tensor, ...], places: Sequence[Place]
+) -> tuple[ExportedProgram, nn.Module]:
+    """With the twin that was exported: an export swaps a module's lists and dicts, and may leave fake tensors there."""
+
+    def attempt(reads: Reads) -> tuple[ExportedProgram, nn.Module]:
+        copy = twin(module)
+        with answered(copy, reads) if reads else nullcontext(), marked(copy, places):
+            return export(copy, inputs), copy
+
+    try:
+        return attempt([])
+    except InputError:
+        reads = constant_reads(module, inputs)
+        if all(result is None for _, result in reads):
+            raise
+    return attempt(reads)

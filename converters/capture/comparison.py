@@ -28,6 +28,8 @@ def require_convention(module: nn.Module, inputs: Inputs, channels: int, describ
         shapes = " and ".join(str(tuple(each.shape)) for each in given)
         try:
             result = run(module, given)
+        except InputError:
+            raise
         except Exception as error:  # the module's own
             raise InputError(
                 f"the module fails on {shapes}, which holds {described}: {type(error).__name__}: {error}. "

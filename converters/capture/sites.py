@@ -69,7 +69,7 @@ def marked(module: nn.Module, places: Sequence[Place]) -> Any:
 
 def survey(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> dict[Place, Output]:
     """The calls whose output could take each sample's own noise, in the order in which they end. The batch is two."""
-    paths = [path for path, _ in module.named_modules() if path]
+    paths = [path for path, _ in module.named_modules()]
     alone: dict[Place, tuple[torch.Size, list[torch.Tensor]]] = {}
     outputs: dict[Place, Output] = {}
 
@@ -103,24 +103,45 @@ def _probe(y: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def automatic_places(module: nn.Module, outputs: Mapping[Place, Output]) -> list[Place]:
-    """The norms; or without any, the outermost repeated blocks; or else the layers with weights."""
-    layers = {path: module.get_submodule(path) for path, _ in outputs}
-    weighted = [place for place in outputs if next(layers[place[0]].parameters(), None) is not None]
+    """The norms; or without any, the outermost repeated blocks; or the layers with weights; or else the module."""
+    places = [place for place in outputs if place[0]]
+    layers = {path: module.get_submodule(path) for path, _ in places}
+    weighted = [place for place in places if _has_weights(layers[place[0]])]
     # Noise after the last weights could only scale and shift the result.
     leaves = _outermost(weighted, inverted=True)
     inner = weighted[: weighted.index(leaves[-1])] if leaves else []
 
-    def kind(path: str) -> tuple[str, type]:
-        return path.rpartition(".")[0], type(layers[path])
+    def kind(path: str) -> tuple[str, Any]:
+        return path.rpartition(".")[0], _kind(layers[path])
 
     kinds = Counter(kind(path) for path, _ in weighted)
     norms = [
         place
-        for place in outputs
+        for place in places
         if isinstance(layer := layers[place[0]], _NORMS) or _NAMED_AS_A_NORM.search(type(layer).__name__)
     ]
-    repeated = _outermost([place for place in weighted if kinds[kind(place[0])] > 1])
-    return _outermost(norms, inverted=True) or [place for place in repeated if place in inner] or leaves[:-1] or leaves
+    repeated = _outermost(
+        [place for place in weighted if kinds[kind(place[0])] > 1 and not _is_stack(layers[place[0]])]
+    )
+    blocks = [place for place in repeated if place in inner]
+    return _outermost(norms, inverted=True) or blocks or leaves[:-1] or leaves or [("", 0)]
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return next(layer.parameters(), None) is not None
+
+
+def _kind(layer: nn.Module) -> Any:
+    """A `Sequential` can be anything, so it is known by what it holds."""
+    return tuple(map(_kind, layer)) if type(layer) is nn.Sequential else type(layer)
+
+
+def _is_stack(layer: nn.Module) -> bool:
+    """Whether it only lines up repeated blocks, as an encoder and a decoder may both do."""
+    if type(layer) is not nn.Sequential:
+        return False
+    blocks = Counter(_kind(each) for each in layer if any(map(_has_weights, each.children())))
+    return max(blocks.values(), default=0) > 1
 
 
 def _outermost(places: Sequence[Place], inverted: bool = False) -> list[Place]:
@@ -138,14 +159,14 @@ def chosen_places(patterns: Mapping[str, int | None], outputs: Mapping[Place, Ou
     """With the channel axis that the user gave. A `*` stands for one part of a path, or for some of it."""
 
     def matches(path: str, pattern: str) -> bool:
-        return path == pattern or (path.count(".") == pattern.count(".") and fnmatchcase(path, pattern))
+        return path == pattern or (path != "" and path.count(".") == pattern.count(".") and fnmatchcase(path, pattern))
 
     axes = {}
     for pattern, axis in patterns.items():
         if not (places := [place for place in outputs if matches(place[0], pattern)]):
             raise InputError(
                 f"sites: {pattern!r} names no module that is called and gives a real tensor for each sample; "
-                f"those that do are {listing(dict.fromkeys(path for path, _ in outputs), 40)}"
+                f"those that do are {listing(dict.fromkeys(path for path, _ in outputs if path), 40)}"
             )
         for place in places:
             shape, batch_axis, _ = outputs[place]

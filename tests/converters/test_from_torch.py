@@ -18,8 +18,9 @@ from torch.nn import functional as F
 import jaxretro
 from jaxretro._util.errors import InputError
 from jaxretro.cli.commands import app
-from jaxretro.converters import from_torch
+from jaxretro.converters import from_torch, to_torch
 from jaxretro.converters.capture.modules import plain_copy
+from jaxretro.converters.capture.sites import automatic_places, survey
 from jaxretro.core.weights import count_parameters, named_arrays
 from jaxretro.layers.building import build
 from jaxretro.training.mesh import SAMPLES
@@ -218,10 +219,68 @@ def test_without_norms_the_repeated_blocks_are_the_sites():
     assert [(site.path, site.axis) for site in sim.config.sites] == [("0", 1), ("1", 1), ("2", 1)]
 
 
+def test_sequentials_are_blocks_only_if_they_are_alike_and_no_stacks():
+    def sites(*layers):
+        module = nn.Sequential(*layers)
+        return [path for path, _ in automatic_places(module, survey(module, (torch.randn(2, 1, 4),)))]
+
+    def stack():
+        return nn.Sequential(*(Does(lambda _, x: x) for _ in range(2)))
+
+    def mlp(depth):
+        return nn.Sequential(*(nn.Conv1d(1, 1, 1) for _ in range(depth)))
+
+    assert sites(mlp(3), mlp(2)) == ["0.0", "0.1", "0.2", "1.0"]
+    assert sites(stack(), stack(), mlp(1)) == ["0.0", "0.1", "1.0", "1.1"]
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_lone_layer_takes_noise_on_its_result():
+    module, noise = nn.Conv1d(1, 1, 1), seeded("noise", 1, 2, 32)
+    sim = jaxretro.retrofit(from_torch(module, LINE), key=KEY)
+    assert list(map(str, sim.config.sites)) == ["the module's result: 1 channels on axis 1"]
+    ours = jaxretro.rollout(sim, LINE[0], 1, noise=noise)
+    assert relative_error(to_torch(sim, module).rollout(LINE[0].fields, 1, noise=noise), ours) < 1e-5
+    assert relative_error(*ours) > 1e-4
+
+
+def test_closures_caches_and_values_read_from_buffers_import_and_return():
+    class Casual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.twin, self.norm = nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1)
+            self.twin.weight.data, self.dt = self.conv.weight.data, nn.Buffer(torch.tensor(0.5))
+            self.stem = lambda x, conv=self.conv: self.norm(conv(x))
+            self.features = features = {}
+            self.conv.register_forward_hook(lambda _, x, y: features.update(conv=y))
+
+        def forward(self, x):
+            if not hasattr(self, "waves"):
+                self.register_buffer("waves", torch.arange(4.0))
+            y = self.twin(self.stem(x)) + self.features["conv"] + self.waves
+            return y * self.dt.item() + torch.from_numpy(np.sin(self.waves.numpy())) if self.dt > 0 else x
+
+    module = Casual()
+    sim = from_torch(module, LINE)
+    assert count_parameters(sim)["backbone"] == 5
+    to_torch(sim, module)(torch.ones(2, 1, 4))
+    assert not module.features and module.norm.num_batches_tracked == 0
+
+
+def test_a_module_that_reaches_itself_by_a_global_is_refused_unchanged(monkeypatch):
+    module = Does(lambda _, x: globals()["MODEL"].norm(x), norm=nn.BatchNorm1d(1))
+    monkeypatch.setitem(globals(), "MODEL", module)
+    with pytest.raises(InputError, match="still uses the original's norm"):
+        from_torch(module, LINE)
+    assert module.norm.num_batches_tracked == 0
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
         (lambda self, x: x if x.sum() > 0 else -x, r"test_from_torch.py:\d+.*branches on its data"),
+        (lambda self, x: x if self.count or self.asleep > 0 else -x, "branches on its data"),
+        (lambda self, x: x * float(self.count) if torch.ones(2)[:1].add_(x[0, 0, 0]) else x, "branches on its data"),
         (lambda self, x: torch.from_numpy(np.sin(x.detach().numpy())), "NumPy on activations"),
         (lambda self, x: F.dropout(self.norm(x)) + torch.rand(1), r"norm \(BatchNorm1d\).*dropout.*random numbers"),
         (lambda self, x: x + self.count.add_(1), r"writes to its buffers or weights \(count\)"),
@@ -274,6 +333,10 @@ def test_it_has_no_settings_and_no_models_from_scratch(sim):
         ("y: float32[1] = sin(x)", r"it gives float32\[1, 5, 4, 4\]"),
         ("y: float32[99999, 999999] = full([99999, 999999], 0, 'float32')", "y cannot be"),
         ("y: float32[1, 5, 4, 4] = sin(x)", "does not fit"),
+        ("y: float32[1, 5, 4, 4] = softmax(x, -1)", "counted from 0"),
+        ("y: float32[()] = add(1.0, 2.0)", "reads no array"),
+        ("y: float32[4] = sin(scale0)", "reads noise"),
+        ("y: float32[1, 5, 4, 4] = modulate(x, 2, scale0, shift0)", "none of the noise sites"),
     ],
 )
 def test_a_damaged_graph_is_refused_and_nothing_in_it_runs(saved, tmp_path, capsys, line, cause):

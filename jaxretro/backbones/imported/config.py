@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxretro._util.settings import settings
-from jaxretro.backbones.imported.graph import DType, Graph, Type, parse_graph
+from jaxretro.backbones.imported.graph import DType, Graph, Ref, Type, parse_graph
 
 Predicts = Literal["state", "change", "scaled_change"]
 
@@ -24,13 +24,17 @@ class Weight:
     dtype: DType
     trained: bool
 
+    def __post_init__(self) -> None:
+        if self.trained and self.dtype not in ("float32", "complex64"):
+            raise ValueError(f"a weight in {self.dtype} cannot be trained")
+
 
 @settings
 class Site:
     """Where noise enters: a module's output `y`, or the first item of it, becomes `y * (1 + scale) + shift`.
 
     Attributes:
-        path: the module's name in `named_modules`.
+        path: the module's name in `named_modules`, which is empty for the whole module.
         call: which of its calls in one forward pass, from 0.
         axis: the axis of `y` that holds the `channels`.
         batch_axis: the axis that holds the samples, as `(outer, batch, the rest)` flattened.
@@ -47,7 +51,8 @@ class Site:
 
     def __str__(self) -> str:
         call = f" (call {self.call + 1})" * (self.call > 0)
-        return f"{self.path}{call}: {self.channels} channels on axis {self.axis}" + ", in the decoder" * self.in_decoder
+        name = self.path or "the module's result"
+        return f"{name}{call}: {self.channels} channels on axis {self.axis}" + ", in the decoder" * self.in_decoder
 
 
 @settings
@@ -74,7 +79,13 @@ class ImportedConfig:
     graph: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        self.parsed()
+        uses = [(site.axis, Ref(f"scale{index}"), Ref(f"shift{index}")) for index, site in enumerate(self.sites)]
+        noise = {each.name for _, *vectors in uses for each in vectors}
+        for node in self.parsed():
+            if node.op == "modulate" and (node.arguments[1:] not in uses or node.reads[0] in noise):
+                raise ValueError(f"{node.name} in the graph fits none of the noise sites")
+            if node.op != "modulate" and not noise.isdisjoint(node.reads):
+                raise ValueError(f"{node.name} in the graph reads noise, which only modulate may")
 
     def parsed(self) -> Graph:
         given = {"x": Type("float32", (1, self.inputs, *self.grid))}

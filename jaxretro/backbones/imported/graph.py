@@ -119,13 +119,22 @@ def _check_node(node: Node, types: Mapping[str, Type]) -> None:
     if unknown := [name for name in node.reads if name not in types]:
         raise ValueError(f"{unknown[0]} is not defined before it")
     _require_bounded(node.name, node.type)
+    if OPS[node.op].kind in ("pointwise", "along") and not node.reads:
+        raise ValueError("it reads no array")
+    if OPS[node.op].kind == "along" and not all(map(_is_count, leaves(node.arguments[1]))):
+        raise ValueError("axes are counted from 0")
     if (found := result_type(node.op, substituted(node.arguments, types))) != node.type:
         raise ValueError(f"it gives {found}")
 
 
 def _require_bounded(name: str, of: Type) -> None:
-    if of.dtype not in get_args(DType) or len(of.shape) > _MOST_AXES or of.size > _MOST_ENTRIES:
+    has_shape = len(of.shape) <= _MOST_AXES and all(map(_is_count, of.shape))
+    if of.dtype not in get_args(DType) or not has_shape or of.size > _MOST_ENTRIES:
         raise ValueError(f"{name} cannot be {of}")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
 
 
 def _parse_node(line: str) -> Node:
