@@ -71,7 +71,9 @@ class EvaluationPlan:
         """For each case, which independent sample it is part of: its trajectory, or of a few long runs a block."""
         runs = self.by_trajectory
         counts = [_count_blocks(cases, self.stride) for cases in runs]
-        if len(runs) >= FEWEST_TRAJECTORIES or min(counts) < FEWEST_TRAJECTORIES:
+        if len(runs) == 1:  # too few for a verdict, maybe, but one would give intervals of no width
+            counts = [max(counts[0], min(len(self.cases), 2))]
+        elif len(runs) >= FEWEST_TRAJECTORIES or min(counts) < FEWEST_TRAJECTORIES:
             counts = [1] * len(runs)
         return [
             first + place * count // len(cases)
