@@ -81,7 +81,6 @@ def _exported(
     try:
         return attempt([])
     except InputError:
-        reads = constant_reads(module, inputs)
-        if all(result is None for _, result in reads):
+        if not (reads := constant_reads(twin(module), inputs)):
             raise
     return attempt(reads)

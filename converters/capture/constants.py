@@ -4,8 +4,9 @@ The export has no values to give. So they are noted in a real forward pass, and 
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,15 +18,18 @@ from jaxretro.converters.capture.modules import run
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__index__", "__int__"}
 
-#: Each read's name, and its result; or None where that depends on an input or a parameter.
+#: Each read's name, and its result.
 Reads = list[tuple[str, Any]]
 
 
 def constant_reads(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Reads:
-    noting = _Noting([*inputs, *module.parameters()])
+    """Up to the first that depends on an input or a parameter. A module that draws random numbers has none."""
+    held = tree_leaves([vars(layer) for layer in module.modules()])
+    noting, generator = _Noting([each for each in held if not isinstance(each, nn.Parameter)]), torch.get_rng_state()
     with noting:
         run(module, inputs)
-    return noting.reads
+    reads = list(takewhile(lambda read: read[1] is not None, noting.reads))
+    return reads if torch.equal(generator, torch.get_rng_state()) else []
 
 
 @contextmanager
@@ -42,19 +46,22 @@ def answered(module: nn.Module, reads: Reads) -> Iterator[None]:
 
 
 class _Noting(TorchFunctionMode):
-    def __init__(self, varying: Iterable[torch.Tensor]) -> None:
+    def __init__(self, constants: list[Any]) -> None:
         super().__init__()
         self.reads: Reads = []
         # By storage, so that a write through a view counts. They are held, so that no address is used twice.
-        self.varying = _storages(list(varying))
+        self.constant = _storages(constants)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        varies = not self.varying.keys().isdisjoint(_storages((arguments, keywords)))
+        varies = not _storages((arguments, keywords)).keys() <= self.constant.keys()
         result = function(*arguments, **keywords or {})
         if function.__name__ in _READS:
             self.reads.append((function.__name__, None if varies else copy.deepcopy(result)))
         elif varies:
-            self.varying |= _storages(arguments[0] if function.__name__ == "__setitem__" else result)
+            for address in _storages(arguments[0] if function.__name__ == "__setitem__" else result):
+                self.constant.pop(address, None)
+        else:
+            self.constant |= _storages(result)
         return result
 
 
@@ -66,7 +73,7 @@ class _Answering(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function.__name__ in _READS:
             name, result = next(self.reads, ("", None))
-            if name == function.__name__ and result is not None:
+            if name == function.__name__:
                 return result
         return function(*arguments, **keywords or {})
 

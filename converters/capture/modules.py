@@ -118,6 +118,6 @@ def undisturbed() -> Iterator[None]:
 
 
 def run(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
-    """On copies, since a module may write to its input."""
-    with torch.no_grad():
+    """On copies, since a module may write to its input. Functions under `torch.compile` run as they are."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         return module(*(each.clone() for each in inputs))
