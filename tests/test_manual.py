@@ -204,6 +204,25 @@ def test_pytorch_tutorial_page(tmp_path, monkeypatch):
     assert short.forecast.shape == scope["forecast"].shape
 
 
+@pytest.mark.usefixtures("well")
+def test_pytorch_page(tutorial):
+    import torch
+
+    plain, wrapped, finer = examples("pytorch.md", "python")
+    model = torch.nn.Conv2d(4, 1, 1)
+    made = run(plain, model=model)
+    assert jaxretro.load("ckpt/base").history_length == 4
+
+    class Own(torch.nn.Linear):
+        def forward(self, frames, reynolds):
+            return {"next": super().forward(frames[:, -1]) * reynolds[:, None, None, None]}
+
+    assert run(wrapped, model=Own(1, 1), data=made.data, from_torch=made.from_torch).sim.history_length == 4
+    jaxretro.save(made.sim, "runs/rb")
+    fine = [jaxretro.Trajectory(seeded("fine", 5, 20, 20, 1), names=made.sim.names)]
+    assert run(finer, model=model, fine_data=fine, from_torch=made.from_torch).finer.binding == made.sim.binding
+
+
 def test_every_page_with_python_has_a_test_above():
     pages = [page for page in PAGES if examples(page, "python")]
     assert {f"test_{page.removesuffix('.md').lower()}_page" for page in pages} <= globals().keys()

@@ -28,7 +28,7 @@ class Opened(Origin, ABC):
 
 
 def lacking_boundaries(trajectory: Trajectory, model: str) -> InputError:
-    said = f"{trajectory.source} has no boundary types, which {model} needs"
+    said = f"{trajectory.source} has no boundaries, which {model} needs"
     if not isinstance(trajectory.dataset, Opened) or trajectory.dataset.description is None:
         return InputError(
             f"{said}; pass boundaries=, with periodic, wall or open for each of {listing(trajectory.axes)}"

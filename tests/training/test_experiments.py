@@ -56,7 +56,8 @@ def test_settings_are_the_papers(name):
         assert (config.backbone_rate, config.noise_rate)[: len(expected)] == expected
 
 
-@pytest.mark.parametrize("name", PAPER)
+# The others have the model and the loss of one of these.
+@pytest.mark.parametrize("name", [name for name in PAPER if not name.endswith(("finetune", "from_scratch"))])
 def test_a_step_traces_at_full_size(name):
     config, data, sim = prepared(name, PAPER[name][0][0])
     plan = make_plan(sim, data, config, None)

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import os
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -12,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+from isal import isal_zlib  # twice as fast as zlib
 from jaxtyping import Int
 
 #: The entries to read along each dimension.
@@ -106,12 +106,12 @@ class Chunked:
             raw = stored[stop - size : stop]
             try:
                 if DEFLATE in self.filters:
-                    raw = np.frombuffer(zlib.decompressobj().decompress(raw.data, len(chunk) + 1), np.uint8)
+                    raw = np.frombuffer(isal_zlib.decompressobj().decompress(raw.data, len(chunk) + 1), np.uint8)
                 elif LZF in self.filters and size < len(chunk):  # what it cannot shorten is stored as it is
                     raw = np.frombuffer(
                         import_module("imagecodecs").lzf_decode(raw, header=False, out=len(chunk)), np.uint8
                     )
-            except (zlib.error, RuntimeError) as error:
+            except (isal_zlib.error, RuntimeError) as error:
                 raise OSError(f"a compressed chunk is damaged ({error})") from None
             if len(raw) != len(chunk):
                 raise OSError("a chunk has the wrong size")

@@ -21,7 +21,7 @@ from jaxretro.data.reading.contents import DataFile, Field, channels_of
 #: Starts a fingerprint that stands for all of a trajectory, and was taken without reading it.
 STAMPED = "files"
 
-_CACHED_VALUES = 2**18
+_CACHED_VALUES = 2**20  # in smaller pieces, the threads mostly wait for the GIL
 
 
 class FileReader:
