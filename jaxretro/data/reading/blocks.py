@@ -111,7 +111,7 @@ class Chunked:
                     raw = np.frombuffer(
                         import_module("imagecodecs").lzf_decode(raw, header=False, out=len(chunk)), np.uint8
                     )
-            except (isal_zlib.error, RuntimeError) as error:
+            except (isal_zlib.error, RuntimeError) as error:  # type: ignore[misc]
                 raise OSError(f"a compressed chunk is damaged ({error})") from None
             if len(raw) != len(chunk):
                 raise OSError("a chunk has the wrong size")
