@@ -22,7 +22,7 @@ from jaxretro.evaluation.measures import LEVEL, Chunk, Frames
 from jaxretro.evaluation.outside import Outside
 from jaxretro.evaluation.plan import EvaluationPlan
 from jaxretro.evaluation.rows import Sampler
-from jaxretro.forecast.perturbing import draw_perturbations
+from jaxretro.forecast.perturbing import draw_frames, draw_perturbations
 from jaxretro.forecast.sizing import limited
 from jaxretro.forecast.starts import Case
 
@@ -124,8 +124,8 @@ def climatology(plan: EvaluationPlan, members: int, climate: Spans) -> Forecaste
         return values if solid is None else in_solid(solid, values[0, ~solid].mean(axis=0), values)
 
     def parts(task: Task) -> Iterator[Part]:
-        draws = np.random.default_rng(np.asarray(jax.random.key_data(task.key))).integers(len(climate), size=members)
-        return repeat(Part(_held(np.concatenate([frame(climate[draw]) for draw in draws]), plan.chunk)))
+        frames = [frame(drawn) for drawn in draw_frames(climate, members, task.key)]
+        return repeat(Part(_held(np.concatenate(frames), plan.chunk)))
 
     return Forecaster(members, parts)
 

@@ -13,24 +13,24 @@ from jaxtyping import Array, Float, Key
 
 from jaxretro.core.binding import Binding
 from jaxretro.core.spans import Spans
+from jaxretro.core.trajectory import Trajectory
 
 
-def draw_frames(
-    binding: Binding, climate: Spans, count: int, key: Key[Array, ""]
-) -> Float[np.ndarray, "frame *space channel"]:
-    """The first do not depend on `count`."""
+def draw_frames(climate: Spans, count: int, key: Key[Array, ""]) -> list[Trajectory]:
+    """Unread. The first do not depend on `count`."""
     draws = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(len(climate), size=count)
-    frames = [np.asarray(binding.select(climate[draw])) for draw in draws]
-    for draw, frame in zip(draws, frames, strict=True):
-        binding.check_values(frame, climate[draw].source)
-    return np.concatenate(frames)
+    return [climate[draw] for draw in draws]
 
 
 def draw_perturbations(
     binding: Binding, climate: Spans, members: int, amplitude: float, key: Key[Array, ""]
 ) -> Float[Array, "member *space channel"]:
     """In the units of `binding.normalise`, and `amplitude` times the climate's standard deviation at each point."""
-    return _differences(draw_frames(binding, climate, 2 * members, key), amplitude, binding)
+    frames = []
+    for drawn in draw_frames(climate, 2 * members, key):
+        frames.append(np.asarray(binding.select(drawn)))
+        binding.check_values(frames[-1], drawn.source)
+    return _differences(np.concatenate(frames), amplitude, binding)
 
 
 @partial(jax.jit, static_argnames="binding")
